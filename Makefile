@@ -1,0 +1,42 @@
+BIN := .venv/bin
+INPUTS := pyproject.toml requirements.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+.PHONY: quickstart install install-sglang lint test test-full benchmark docs requirements
+
+quickstart: install
+	$(BIN)/megarl train conf/quickstart.yaml
+
+install: .venv/.installed
+
+install-sglang: .venv/.installed-sglang
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: install-sglang lint
+	$(PYTEST) -m "not full"
+
+test-full: install-sglang lint
+	$(PYTEST)
+
+# BASELINE is a script that times TRL; see docs/performance.md.
+benchmark: install
+	$(BIN)/python tools/benchmark.py $(ARGS)
+
+docs: install
+	$(BIN)/python tools/write_config_docs.py
+
+requirements:
+	"$$(tools/install.sh --tools | head -n 1)" pip compile pyproject.toml --all-extras --python-version 3.12 \
+		--no-header --no-annotate --quiet --output-file requirements.txt
+
+.venv/.installed: $(INPUTS)
+	tools/install.sh
+	@touch $@
+
+.venv/.installed-%: $(INPUTS)
+	tools/install.sh $*
+	@touch $@

@@ -1,0 +1,1 @@
+"""Advantages and objectives as pure tensor functions."""

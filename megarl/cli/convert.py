@@ -1,0 +1,71 @@
+"""`megarl convert`."""
+
+import logging
+import signal
+import warnings
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from megarl.errors import RunError, UserError
+from megarl.models.folder import ModelFolder, open_model
+
+_TOLERANCE = 1e-3  # Rounding gives about 1e-5, and one misplaced tensor far more than this.
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A Hugging Face name or folder, or a checkpoint.")],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    to: Annotated[Literal["hf", "megatron"], typer.Option(help="The format to write.")],
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="Default: as stored.")] = None,
+    shard_mb: Annotated[
+        float, typer.Option(min=0, help="The size of an output file, and so of the memory held.")
+    ] = 1000,
+    verify: Annotated[bool, typer.Option("--verify", help="Compare logits. Loads the model in float32.")] = False,
+) -> None:
+    """Convert a checkpoint between Hugging Face and Megatron format, in one process with no GPU."""
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another.")
+    folder = open_model(source, "SRC")
+    if verify and folder.is_megatron == (to == "megatron"):
+        raise UserError(f"--verify compares the two formats, and {source} is already in {to} format.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished folder is removed.
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from megarl.models.convert import Conversion, convert_folder
+
+    conversion = Conversion(folder, to, dtype, shard_mb * 1e6)
+    with Progress(console=Console(stderr=True)) as progress:
+        bar = progress.add_task("converting", total=conversion.parameters)
+
+        def check(result: Path) -> None:
+            progress.stop()
+            if verify:
+                _verify(folder, open_model(result, "DST"), dtype)
+
+        convert_folder(conversion, destination, lambda done: progress.advance(bar, done), check)
+    print(f"wrote {conversion.parameters:,} parameters to {destination}")
+
+
+def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None:
+    import torch
+
+    from megarl.launch.ray_cluster import keep_on_loopback
+    from megarl.models.platform import activate
+
+    warnings.simplefilter("ignore")  # Megatron lists every GPU library that it does not find.
+    logging.disable(logging.WARNING)
+    keep_on_loopback()
+    activate(on_gpu=False)
+    from megarl.trainer.verify import logit_difference
+
+    megatron, hf = (source, result) if source.is_megatron else (result, source)
+    difference = logit_difference(megatron, hf, getattr(torch, dtype) if dtype else None)
+    if not difference <= _TOLERANCE:
+        raise RunError(
+            f"Megatron's and transformers' logits differ by {difference:.1e} of the largest. Nothing was written."
+        )
+    print(f"verified: Megatron's and transformers' logits differ by {difference:.1e} of the largest")

@@ -1,0 +1,44 @@
+"""`megarl train`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megarl.config.load import load_config
+from megarl.config.show import to_yaml
+from megarl.errors import RunError
+from megarl.processes import die_with_parent
+from megarl.stop import StopRequest
+
+
+def train(
+    conf: Annotated[Path, typer.Argument(help="A YAML config.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=2e-6.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the resolved config.")] = False,
+) -> None:
+    """Train. The same command again resumes. Under torchrun, use `torchrun -m megarl train`."""
+    is_torchrun = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    config = load_config(conf, overrides or [])
+    if dry_run:
+        if not is_torchrun or os.environ["RANK"] == "0":
+            print(to_yaml(config), end="")
+        return
+    stop = StopRequest()
+    stop.listen()
+    try:
+        if is_torchrun:
+            from megarl.launch.on_torchrun import train_on_torchrun
+
+            train_on_torchrun(config, stop)
+        else:
+            from megarl.launch.on_ray import train_on_ray
+
+            train_on_ray(config, stop)
+    except KeyboardInterrupt:
+        raise RunError("Interrupted. The same command resumes from the newest checkpoint.") from None

@@ -1,0 +1,1 @@
+"""The strict configuration. Imports no torch."""

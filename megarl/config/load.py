@@ -1,0 +1,78 @@
+"""From YAML files and dotted overrides to a checked Config."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megarl.config.rules import check_rules
+from megarl.config.schema import Config
+from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
+from megarl.errors import UserError, missing_path
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file and the files that it extends, then apply `key=value` overrides.
+
+    Raises UserError for an unknown key, a wrong value or settings that contradict each other.
+    """
+    path = Path(path)
+    try:
+        layers = [asdict(Config()), *_read_layers(path, ()), *map(_parse_override, overrides)]
+        tree = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from error
+    config = build_config(cast(dict[str, Any], tree))
+    config.run.dir = config.run.dir or f"runs/{path.stem}"
+    check_rules(config)
+    return config
+
+
+def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, Any]]:
+    if not path.exists():
+        raise missing_path(f"`extends` in {extended_by[-1]}" if extended_by else "The config file", path)
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself, through {extended_by[-1]}. Remove one `extends`.")
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, OSError, UnicodeError) as error:
+        raise UserError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`, not a list.")
+    bases = tree.pop("extends", None) or []
+    tree = {name: values for name, values in tree.items() if values is not None or name not in SECTIONS}
+    try:
+        check_keys(tree)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    layers = []
+    for base in bases if isinstance(bases, list) else [bases]:
+        layers += _read_layers(path.parent / str(base), (*extended_by, path.resolve()))
+    return [*layers, tree]
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"An override is written key=value, such as optim.lr=1e-6, not {override!r}.")
+    setting = SETTINGS.get(".".join(key.split(".")[:2]))
+    if setting is None or (key.count(".") > 1 and setting.type != dict[str, Any]):
+        raise unknown_key(key)
+    takes_text = str in alternatives(setting.type)
+    try:
+        tree = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+        section, name = key.split(".")[:2]
+        value = tree[section][name]
+        is_list_of_files = isinstance(value, list) and list[str] in alternatives(setting.type)
+        if not takes_text or text == "null" or is_list_of_files or text[:1] in ("'", '"'):
+            return tree
+    except yaml.YAMLError as error:
+        if not takes_text:
+            raise UserError(f"{key}: {text!r} is not a YAML value.") from error
+    # Text stays as typed: YAML would read `Q: {prompt}` as a mapping and `007` as a number.
+    section, name = key.split(".")
+    return {section: {name: text}}

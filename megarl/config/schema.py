@@ -1,0 +1,208 @@
+"""Every setting, with its type, default, bounds and meaning. docs/configuration.md is made from this."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Aggregation = Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+KlEstimator = Literal["low_var_kl", "kl", "abs", "mse", "k1", "k2", "k3"]
+Deviation = Literal["sample", "population", "none"]
+OptimizerFormat = Literal["reshardable", "fixed_layout"]
+
+
+def setting(default: Any, doc: str, **bounds: float) -> Any:
+    """A field. The bounds, for numbers, are `at_least`, `above`, `at_most` and `below`."""
+    return field(default_factory=lambda: copy.copy(default), metadata={"doc": doc, "bounds": bounds})
+
+
+@dataclass
+class ModelConfig:
+    path: str = setting("", "Required. A Hugging Face name or folder, a converted folder or a checkpoint.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of the weights and the arithmetic. `auto`: float32 on a CPU, bfloat16 on a GPU."
+    )
+
+
+@dataclass
+class DataConfig:
+    train: str | list[str] | None = setting(None, "JSONL or parquet files. Required without `rollout.replay`.")
+    eval: str | list[str] | None = setting(None, "Held-out files. Without them nothing is evaluated.")
+    prompt_key: str | None = setting(None, "The prompt's field, dotted if nested. Default: found by name.")
+    answer_key: str | None = setting(None, "The answer's field, dotted if nested. Default: found by name.")
+    template: str = setting("{prompt}", "Text around the prompt, or around a chat's last user message.")
+    chat: bool = setting(False, "Send a plain prompt through the chat template, as a user message.")
+    system: str | None = setting(None, "A system message for chats that have none.")
+    max_prompt_tokens: int | None = setting(
+        None, "The longest prompt. Default: one token less than the model's context.", at_least=1
+    )
+    overlong: Literal["drop", "cut_left", "cut_right", "error"] = setting(
+        "drop", "What happens to a longer prompt. `cut_left` removes its start."
+    )
+    shuffle: bool = setting(True, "Shuffle the training problems anew for each epoch.")
+
+
+@dataclass
+class AlgorithmConfig:
+    name: Literal["grpo"] = setting("grpo", "The method.")
+    std: Deviation = setting("sample", "The group's deviation that divides its advantages.")
+    std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)
+    clip_low: float = setting(0.2, "The ratio is clipped below at 1 minus this.", at_least=0)
+    clip_high: float = setting(0.2, "The ratio is clipped above at 1 plus this.", at_least=0)
+    dual_clip: float | None = setting(None, "A cap on the ratio where the advantage is negative.", above=1)
+    log_ratio_clamp: float | None = setting(20.0, "A bound on the log-ratio, against overflow.", above=0)
+    aggregation: Aggregation = setting("seq-mean-token-mean", "How token losses become one number.")
+    horizon: int | None = setting(
+        None, "The divisor of `seq-mean-token-sum-norm`. Default: `rollout.max_new_tokens`.", at_least=1
+    )
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.")
+    kl_coef: float = setting(0.0, "The weight of the KL term. Above 0, a reference is loaded.", at_least=0)
+    kl_estimator: KlEstimator = setting("low_var_kl", "`k1`, `k2` and `k3` are `kl`, `mse` and `low_var_kl`.")
+    old_logprobs: Literal["trainer", "sampler"] = setting(
+        "trainer", "Whose pre-update log-probs the ratio is taken against."
+    )
+
+
+@dataclass
+class RolloutConfig:
+    engine: Literal["auto", "sglang", "local"] = setting("auto", "`auto`: sglang on a GPU, local otherwise.")
+    prompts: int = setting(8, "Prompts in a step.", at_least=1)
+    samples: int = setting(8, "Responses to each prompt.", at_least=1)
+    max_new_tokens: int = setting(512, "The longest response. The model's context also ends one.", at_least=1)
+    ignore_eos: bool = setting(False, "Sample on past the end-of-sequence token.")
+    temperature: float = setting(1.0, "Divides the logits, in the sampler and the trainer alike.", above=0)
+    top_p: float = setting(1.0, "Nucleus sampling. Log-probs are taken before it.", above=0, at_most=1)
+    top_k: int | None = setting(None, "Sample among this many tokens. Log-probs are taken before it.", at_least=1)
+    deterministic: bool | Auto = setting("auto", "Seed each sample. `auto`: on for a CPU, off for a GPU.")
+    max_staleness: int = setting(0, "Steps that generation runs ahead. Only 0 is supported.", at_least=0)
+    replay: str | None = setting(None, "A folder of saved rollouts to train on, in place of generating.")
+    servers: int = setting(1, "Engines that share the load. On GPUs each takes one.", at_least=1)
+    concurrency: int | Auto = setting(
+        "auto", "Samples under way on one server. `auto`: 128 on a CPU, 1024 on a GPU.", at_least=1
+    )
+    server_args: dict[str, Any] = setting({}, "More SGLang flags, such as `{mem_fraction_static: 0.8}`.")
+    start_minutes: float = setting(20.0, "How long a server may take to start.", above=0)
+    bucket_mb: float = setting(128.0, "Weights are pushed in buckets of this size, or of one tensor.", above=0)
+
+
+@dataclass
+class RewardConfig:
+    name: Literal["math", "math_lenient"] = setting("math", "The built-in reward, used without `reward.path`.")
+    path: str | None = setting(None, "A Python file with the reward function.")
+    function: str = setting("reward_func", "The function's name in that file.")
+    kwargs: dict[str, Any] = setting({}, "More keyword arguments for it.")
+    correct_at: float = setting(1.0, "A reward of at least this counts as a correct answer.")
+    timeout_seconds: float = setting(10.0, "A worker that takes longer on one response is killed.", above=0)
+    timeout_reward: float = setting(0.0, "The reward of that response.")
+    workers: int = setting(2, "Reward processes for each server.", at_least=1)
+
+
+@dataclass
+class TrainConfig:
+    minibatch_rows: int | None = setting(
+        None, "Consecutive rows in one optimizer step. Default: the whole rollout.", at_least=1
+    )
+    max_tokens: int = setting(
+        8192, "Tokens in a micro-batch, for each context-parallel rank. A longer row runs alone.", at_least=1
+    )
+    share_prefixes: bool = setting(True, "Compute the tokens that rows begin with in common once.")
+    head_chunk: int = setting(512, "Positions whose logits exist at one time.", at_least=1)
+    recompute: Literal["none", "full"] = setting(
+        "none", "`full` keeps only each layer's input and runs the layer again in the backward pass."
+    )
+    offload_optimizer: bool = setting(False, "Keep the optimizer's state in host memory between its steps.")
+    offload_reference: bool = setting(False, "Keep the reference policy in host memory between its passes.")
+
+
+@dataclass
+class OptimConfig:
+    lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
+    weight_decay: float = setting(0.01, "Decoupled, on every parameter.", at_least=0)
+    beta1: float = setting(0.9, "The decay of the first moment.", at_least=0, below=1)
+    beta2: float = setting(0.999, "The decay of the second moment.", at_least=0, below=1)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", above=0)
+    clip_grad: float | None = setting(1.0, "The largest gradient norm. `null` does not clip.", above=0)
+    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "The rate after warm-up.")
+    warmup_steps: int = setting(0, "Rollout steps over which the rate rises to `lr`.", at_least=0)
+    decay_steps: int | None = setting(
+        None, "After this rollout step the rate is `min_lr`. Default: the last step.", at_least=1
+    )
+    min_lr: float = setting(0.0, "Where `linear` and `cosine` end.", at_least=0)
+    max_skipped: int = setting(3, "This many non-finite gradients in a row stop the run.", at_least=1)
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = setting(1, "Tensor-parallel ranks.", at_least=1)
+    pp: int = setting(1, "Pipeline stages.", at_least=1)
+    cp: int = setting(1, "Context-parallel ranks.", at_least=1)
+    ep: int = setting(1, "Expert-parallel ranks.", at_least=1)
+    dp: int | Auto = setting(
+        "auto", "Data-parallel ranks. `auto`: what remains; for `megarl train` on a CPU, the fewest.", at_least=1
+    )
+    vpp: int = setting(1, "Virtual stages on each pipeline rank.", at_least=1)
+    stage_layers: list[int] | None = setting(
+        None, "Layers in each of the `pp` x `vpp` stages. Default: as even as possible.", at_least=1
+    )
+    sequence_parallel: bool | Auto = setting(
+        "auto", "Split norms and residuals over `tp`. `auto`: with `tp` above 1, on a GPU or with experts."
+    )
+
+
+@dataclass
+class ClusterConfig:
+    nodes: int = setting(1, "Machines. More than one needs torchrun and `rollout.replay`.", at_least=1)
+    gpus_per_node: int | Auto = setting("auto", "`auto`: all visible GPUs. 0 runs on the CPU.", at_least=0)
+    colocate: bool = setting(True, "Trainer and servers share devices. On GPUs it must be `false`.")
+    threads: int | Auto = setting(
+        "auto", "For each CPU rank and server. `auto`: `OMP_NUM_THREADS`, or an even share of cores.", at_least=1
+    )
+    timeout_minutes: float = setting(30.0, "How long a rank waits for the others in a collective.", above=0)
+
+
+@dataclass
+class EvalConfig:
+    every: int | None = setting(None, "Steps between evaluations, besides the first and the last.", at_least=1)
+    before: bool = setting(True, "Evaluate before training, as step 0.")
+    samples: int = setting(1, "Responses to each problem.", at_least=1)
+    temperature: float | None = setting(None, "0 is greedy. Default: `rollout.temperature`.", at_least=0)
+    max_problems: int | None = setting(None, "Use only the first so many problems.", at_least=1)
+
+
+@dataclass
+class CheckpointConfig:
+    keep: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
+    best_metric: str | None = setting(None, "Also save and keep the step that is best by this metric.")
+    best_mode: Literal["max", "min"] = setting("max", "Whether more or less of it is better.")
+    optimizer_format: OptimizerFormat = setting(
+        "reshardable", "`fixed_layout` needs little host memory, but resumes only on the same model split."
+    )
+    hf_every: int | None = setting(None, "Steps between Hugging Face snapshots.", at_least=1)
+    final: bool = setting(True, "Save after the last step, so that the run can be extended.")
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(None, "The run's folder. Default: `runs/` and the config file's name.")
+    steps: int | None = setting(None, "Rollout steps. With `epochs` too, the run ends at the first.", at_least=1)
+    epochs: int | None = setting(None, "Passes over the data. With neither this nor `steps`, one.", at_least=1)
+    seed: int = setting(0, "Decides the order of the data and the samples.", at_least=0)
+    save_every: int | None = setting(None, "Steps between checkpoints.", at_least=1)
+    save_minutes: float | None = setting(30.0, "Also save when this long has passed since the last.", above=0)
+    save_rollouts: bool = setting(False, "Write each step's rows to `rollouts/`.")
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    run: RunConfig = field(default_factory=RunConfig)

@@ -1,0 +1,38 @@
+"""A config as text for people and run folders, always without secrets."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from megarl.config.schema import Config
+
+_SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def public_tree(config: Config) -> dict[str, dict[str, Any]]:
+    """The config as plain data. Only free-form mappings, such as `reward.kwargs`, can hold secrets."""
+    return {
+        section: {name: _redact(value) for name, value in values.items()} for section, values in asdict(config).items()
+    }
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(public_tree(config), sort_keys=False, allow_unicode=True)
+
+
+def differences(before: dict[str, dict[str, Any]], config: Config) -> dict[str, tuple[Any, Any]]:
+    """Old and new value of each changed key. A key that `before` lacks is newer than it, not changed."""
+    return {
+        f"{section}.{name}": (old, value)
+        for section, values in public_tree(config).items()
+        for name, value in values.items()
+        if (old := before.get(section, {}).get(name, value)) != value
+    }
+
+
+def _redact(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: "<hidden>" if _SECRET_NAME.search(str(name)) else _redact(v) for name, v in value.items()}

@@ -1,0 +1,106 @@
+"""Holds plain values to the schema's types and bounds.
+
+OmegaConf's own structured configs neither convert inside unions nor say what would be valid.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import Field, fields
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from megarl.config.schema import Config
+from megarl.errors import UserError, nearest
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+SETTINGS: dict[str, Field[Any]] = {
+    f"{name}.{setting.name}": setting for name, section in SECTIONS.items() for setting in fields(section)
+}
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+_NAMES = {int: "a whole number", float: "a number", bool: "true, false", str: "text", NoneType: "null"}
+
+
+def unknown_key(key: str) -> UserError:
+    if key in SECTIONS:
+        example = next(name for name in SETTINGS if name.startswith(f"{key}."))
+        return UserError(f"{key} is a section, not a value. Set a key inside it, such as {example}.")
+    same_leaf = [name for name in SETTINGS if name.split(".")[1] == key.split(".")[-1]]
+    choices = same_leaf or (SETTINGS if "." in key else [*SECTIONS, *SETTINGS])
+    return UserError(f"Unknown key {key}. Did you mean {nearest(key, choices)}?")
+
+
+def check_keys(tree: dict[Any, Any]) -> None:
+    for section, values in tree.items():
+        if not isinstance(values, dict) or (not values and section not in SECTIONS):
+            raise unknown_key(str(section))
+        for name in values:
+            if f"{section}.{name}" not in SETTINGS:
+                raise unknown_key(f"{section}.{name}")
+
+
+def build_config(tree: dict[str, dict[str, Any]]) -> Config:
+    return Config(**{
+        name: SECTIONS[name](**{key: _checked(f"{name}.{key}", value) for key, value in values.items()})
+        for name, values in tree.items()
+    })  # fmt: skip
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def describe(kind: Any) -> str:
+    """What a setting of this type accepts, in words."""
+
+    def words(option: Any) -> Iterator[str]:
+        if get_origin(option) is Literal:
+            yield from get_args(option)
+        elif get_origin(option) in (list, dict):
+            yield "a list" if get_origin(option) is list else "a mapping"
+        else:
+            yield from _NAMES[option].split(", ")
+
+    *others, last = [word for option in alternatives(kind) for word in words(option)]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _checked(key: str, value: Any) -> Any:
+    setting = SETTINGS[key]
+    for option in alternatives(setting.type):
+        try:
+            converted = _convert(value, option)
+        except ValueError:
+            continue
+        for number in converted if isinstance(converted, list) else [converted]:
+            for name, bound in setting.metadata["bounds"].items():
+                if isinstance(number, int | float) and not _BOUNDS[name](number, bound):
+                    raise UserError(f"{key} must be {name.replace('_', ' ')} {bound}, not {number}.")
+        return converted
+    is_choice = get_origin(setting.type) is Literal
+    hint = f" Did you mean {nearest(value, get_args(setting.type))}?" if is_choice else ""
+    raise UserError(f"{key} must be {describe(setting.type)}, not {value!r}.{hint}")
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, or ValueError. Text is parsed, because environment variables give text."""
+    origin = get_origin(kind)
+    if origin is Literal and value in get_args(kind):
+        return value
+    if origin is list and isinstance(value, list) and value:
+        return [_convert(item, get_args(kind)[0]) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return value
+    if kind is NoneType and value in (None, "null"):
+        return None
+    if kind is bool and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    if kind is str and type(value) in (str, int) and value != "null":
+        return str(value)
+    if kind in (int, float) and type(value) in (int, float, str) and math.isfinite(number := float(value)):
+        if kind is float:
+            return number
+        if number.is_integer():
+            return int(value) if str(value).isdigit() else int(number)
+    raise ValueError(value)

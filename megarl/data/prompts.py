@@ -1,0 +1,72 @@
+"""Problems to token ids, within the length limit."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+
+from megarl.config.schema import DataConfig
+from megarl.data.problems import read_problems
+from megarl.errors import UserError
+from megarl.records import Ints, Messages, Problem
+
+
+@dataclass
+class PromptSet:
+    problems: list[Problem] = field(default_factory=list)
+    ids: list[Ints] = field(default_factory=list)
+    overlong: int = 0  # Dropped or cut, as the config says.
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+
+def load_prompts(paths: list[Path], config: DataConfig, tokenizer: Any, limit: int, needs_answer: bool) -> PromptSet:
+    prompts = PromptSet()
+    for path in paths:
+        for number, problem in enumerate(read_problems(path, config, needs_answer), 1):
+            try:
+                text = render(problem.prompt, config, tokenizer)
+                text.encode()
+            except (TemplateError, UnicodeError) as error:
+                raise UserError(f"{path}, problem {number} cannot be made a prompt: {error}") from error
+            ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if not ids:
+                raise UserError(f"{path}, problem {number}: the prompt has no tokens.")
+            if len(ids) > limit:
+                prompts.overlong += 1
+                if config.overlong == "error":
+                    raise UserError(
+                        f"{path}, problem {number} has {len(ids)} tokens, and the limit is {limit}. "
+                        "Raise data.max_prompt_tokens, or set data.overlong to drop or cut_left."
+                    )
+                if config.overlong == "drop":
+                    continue
+                ids = ids[-limit:] if config.overlong == "cut_left" else ids[:limit]
+            prompts.problems.append(problem)
+            prompts.ids.append(np.array(ids, np.int32))
+    if paths and not prompts:
+        raise UserError(
+            f"Every prompt in {', '.join(map(str, paths))} is longer than {limit} tokens. "
+            "Raise data.max_prompt_tokens, or set data.overlong=cut_left."
+        )
+    return prompts
+
+
+def render(prompt: str | Messages, config: DataConfig, tokenizer: Any) -> str:
+    if isinstance(prompt, str) and not config.chat:
+        if config.system:
+            raise UserError("data.system needs chat prompts, and these are plain text. Set data.chat=true.")
+        return config.template.replace("{prompt}", prompt)
+    if not tokenizer.chat_template:
+        raise UserError("The model has no chat template. Use plain text prompts, with data.chat=false.")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
+    for message in reversed(messages):
+        if message["role"] == "user":
+            message["content"] = config.template.replace("{prompt}", message["content"])
+            break
+    if config.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": config.system})
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))

@@ -1,0 +1,53 @@
+"""The order in which training problems are drawn."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from megarl.errors import UserError
+from megarl.records import Ints, Ledger
+from megarl.seeds import derive_seed
+
+
+class PromptStream:
+    """Epoch after epoch of problems. A position always names the same problem, so a Ledger is all the state."""
+
+    def __init__(self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: Ledger) -> None:
+        if ledger.problems not in (None, problems):
+            raise UserError(
+                f"The run was trained on {ledger.problems} problems, and these data settings give {problems}. "
+                "Restore them, or start a new run.dir with model.path set to the checkpoint."
+            )
+        self._problems, self._seed, self._shuffle = problems, seed, shuffle
+        self._end = epochs * problems if epochs else math.inf
+        self._reissue = list(ledger.pending)
+        self._order: tuple[int, Ints] | None = None
+        self.ledger = replace(ledger, problems=problems)
+
+    @property
+    def remaining(self) -> float:
+        return len(self._reissue) + max(self._end - self.ledger.issued, 0)
+
+    def issue(self, count: int) -> list[int]:
+        """The next positions. Those that an earlier process issued and never trained come first."""
+        again, self._reissue = self._reissue[:count], self._reissue[count:]
+        start = self.ledger.issued
+        fresh = range(start, int(min(start + count - len(again), self._end)))
+        self.ledger = replace(self.ledger, issued=start + len(fresh), pending=(*self.ledger.pending, *fresh))
+        return [*again, *fresh]
+
+    def settle(self, positions: list[int]) -> Ledger:
+        """The ledger once these positions are trained."""
+        self.ledger = replace(self.ledger, pending=tuple(sorted({*self.ledger.pending} - {*positions})))
+        return self.ledger
+
+    def problem_at(self, position: int) -> int:
+        epoch, offset = divmod(position, self._problems)
+        if not self._shuffle:
+            return offset
+        if self._order is None or self._order[0] != epoch:
+            # Unlike a Generator's shuffle, a bit generator's output is the same in every NumPy release.
+            keys = np.random.PCG64(derive_seed(self._seed, "epoch", epoch)).random_raw(self._problems)
+            self._order = epoch, np.argsort(keys, kind="stable")
+        return int(self._order[1][offset])

@@ -1,0 +1,1 @@
+"""Environments turn a problem into scored episodes."""

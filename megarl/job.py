@@ -1,0 +1,82 @@
+"""A checked run: the config, with all that was worked out before anything started. Imports no torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.models.folder import ModelFolder
+from megarl.models.layout import Layout
+from megarl.records import Ledger
+from megarl.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Where training stands. With the weights and the optimizer's tensors, it is all that a resume needs."""
+
+    step: int = 0
+    updates: int = 0  # Adam's step count.
+    skipped: int = 0  # Non-finite gradients in a row.
+    failed_steps: int = 0  # Steps in a row in which most episodes failed.
+    ledger: Ledger = Ledger()
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> "RunState":
+        ledger = Ledger(**state["ledger"] | {"pending": tuple(state["ledger"]["pending"])})
+        return cls(**state | {"ledger": ledger})
+
+
+@dataclass(frozen=True)
+class Resume:
+    folder: ModelFolder
+    state: RunState
+    optimizer_format: str
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    model: ModelFolder
+    layout: Layout
+    gpus: tuple[str, ...]  # This machine's devices: the trainer's first, then the servers'. Empty on a CPU.
+    inputs: dict[str, str]  # Fingerprints of the model and the data, by config key.
+    fixed_threads: int | None
+    resume: Resume | None = None
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(str(self.config.run.dir)).expanduser())
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def state(self) -> RunState:
+        return self.resume.state if self.resume else RunState()
+
+    @property
+    def dtype(self) -> str:
+        chosen = self.config.model.dtype
+        return ("bfloat16" if self.on_gpu else "float32") if chosen == "auto" else chosen
+
+    @property
+    def engine(self) -> str:
+        chosen = self.config.rollout.engine
+        return ("sglang" if self.on_gpu else "local") if chosen == "auto" else chosen
+
+    @property
+    def deterministic(self) -> bool:
+        chosen = self.config.rollout.deterministic
+        return not self.on_gpu if chosen == "auto" else chosen
+
+    @property
+    def concurrency(self) -> int:
+        chosen = self.config.rollout.concurrency
+        return (1024 if self.on_gpu else 128) if chosen == "auto" else chosen
+
+    def threads(self, processes: int) -> int:
+        """For each of `processes` that compute at the same time on this machine."""
+        return self.fixed_threads or max(len(os.sched_getaffinity(0)) // processes, 1)

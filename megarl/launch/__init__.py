@@ -1,0 +1,1 @@
+"""Checks a run, then starts Ray and the ranks."""

@@ -1,0 +1,118 @@
+"""Everything that can be refused in seconds, before Ray starts or a model loads."""
+
+import asyncio
+import importlib.util
+import math
+from collections import deque
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import psutil
+
+from megarl.config.schema import Config
+from megarl.data.problems import read_problems
+from megarl.data.readers import data_paths
+from megarl.errors import UserError, missing_path, nearest
+from megarl.files import fingerprint
+from megarl.job import Job
+from megarl.launch.devices import choose_gpus, count_ranks, fixed_threads
+from megarl.models.architecture import Architecture
+from megarl.models.folder import open_model
+from megarl.models.layout import Layout, plan_layout
+from megarl.models.weight_table import weight_table
+from megarl.records import Ledger
+from megarl.rewards.pool import RewardPool
+from megarl.rollout.replay import Replay, replay_files
+from megarl.tracking.metrics import METRICS
+
+_EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a model loads.
+_OUR_SERVER_FLAGS = (
+    "model_path", "load_format", "host", "port", "nccl_port", "dtype", "device", "quantization", "api_key",
+    "admin_api_key", "tp", "tp_size", "tensor_parallel_size", "dp_size", "pp_size", "enable_deterministic_inference",
+)  # fmt: skip
+
+
+def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
+    """`started` is the ranks and the nodes that torchrun gave, if it is the launcher."""
+    gpus = choose_gpus(config)
+    ranks = count_ranks(config, len(gpus), started)
+    _check_best_metric(config)
+    inputs = {} if config.rollout.replay else _check_data_and_reward(config)
+    if config.rollout.replay:
+        _check_replay_folder(config)
+
+    def layout_for(architecture: Architecture) -> Layout:
+        if (config.data.max_prompt_tokens or 0) >= architecture.context:
+            raise UserError(f"data.max_prompt_tokens can be at most {architecture.context - 1} for this model.")
+        layout = plan_layout(config.parallel, architecture, ranks, bool(gpus))
+        _check_host_memory(config, architecture, layout)
+        return layout
+
+    model = open_model(config.model.path, "model.path", check=layout_for)
+    inputs["model.path"] = model.fingerprint()
+    job = Job(config, model, layout_for(model.architecture), gpus, inputs, fixed_threads(config))
+    if config.rollout.replay:
+        Replay(config, model.architecture, Ledger()).next(1)
+    else:
+        model.check_tokenizer()
+        _check_engine(job)
+    outputs = job.folder.hf, job.folder.checkpoints, job.folder.snapshots
+    if any(model.path.is_relative_to(path.resolve()) for path in outputs):
+        raise UserError("model.path is an output of this run.dir, which the run replaces. Use a new run.dir.")
+    job.folder.check_version()
+    return job
+
+
+def _check_data_and_reward(config: Config) -> dict[str, str]:
+    train = data_paths("data.train", config.data.train)
+    for path in [*train, *data_paths("data.eval", config.data.eval)]:
+        deque(islice(read_problems(path, config.data, not config.reward.path), _EARLY_PROBLEMS), maxlen=0)
+    if config.reward.path:
+        if not Path(config.reward.path).expanduser().exists():
+            raise missing_path("reward.path", config.reward.path)
+        pool = RewardPool(replace(config.reward, workers=1))
+        try:
+            asyncio.run(pool.check())
+        finally:
+            pool.close()
+    return {"data.train": fingerprint(train)}
+
+
+def _check_replay_folder(config: Config) -> None:
+    own = Path(str(config.run.dir)).expanduser().resolve() / "rollouts"
+    if replay_files(config)[1].parent.resolve() == own:
+        raise UserError("rollout.replay is this run.dir's own rollouts. Replay them into a new run.dir.")
+
+
+def _check_best_metric(config: Config) -> None:
+    name = config.checkpoint.best_metric
+    if name and name not in METRICS:
+        raise UserError(f"checkpoint.best_metric: there is no metric {name}. Did you mean {nearest(name, METRICS)}?")
+    if name and name.startswith("eval/") and not config.data.eval:
+        raise UserError(f"checkpoint.best_metric={name} needs held-out problems. Set data.eval.")
+
+
+def _check_engine(job: Job) -> None:
+    flags = job.config.rollout.server_args
+    if job.engine == "sglang" and importlib.util.find_spec("sglang") is None:
+        raise UserError("rollout.engine=sglang needs SGLang. Run `make install-sglang`, or set rollout.engine=local.")
+    if flags and job.engine != "sglang":
+        raise UserError("rollout.server_args are SGLang's flags. Set rollout.engine=sglang, or remove them.")
+    for name in flags:
+        if name.lstrip("-").replace("-", "_") in _OUR_SERVER_FLAGS:
+            raise UserError(f"rollout.server_args.{name} cannot be set: the weight push relies on its value.")
+
+
+def _check_host_memory(config: Config, model: Architecture, layout: Layout) -> None:
+    """To load a reshardable optimizer, every replica holds its part of the model's state whole, on the host."""
+    if config.checkpoint.optimizer_format != "reshardable":
+        return
+    per_stage = sum(math.prod(w.shape) / (layout.tp if w.expert is None else layout.ep) for w in weight_table(model))
+    needed = 12 * per_stage / layout.pp * layout.ranks / config.cluster.nodes
+    if needed > (available := 0.8 * psutil.virtual_memory().total):
+        raise UserError(
+            f"Resuming with checkpoint.optimizer_format=reshardable would need {needed / 2**30:.0f} GiB of host "
+            f"memory on a node, which can spare {available / 2**30:.0f}. Set it to fixed_layout, which resumes "
+            "only with the same parallel.tp, pp and ep."
+        )

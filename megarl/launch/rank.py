@@ -1,0 +1,38 @@
+"""From a process that has joined the others to a running loop."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from megarl.job import Job
+from megarl.models.platform import activate, tune_cpu
+from megarl.records import Event
+from megarl.rollout.replay import Replay
+from megarl.stop import StopRequest
+
+
+def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, report: Callable[[Event], None]) -> None:
+    device = activate(job.on_gpu, local_rank)
+    tune_cpu(job.threads(job.layout.ranks // job.config.cluster.nodes))
+
+    # These import Megatron, which must find the platform already active.
+    from megarl.loop import Loop
+    from megarl.models.megatron_model import initialize_groups
+
+    initialize_groups(job.layout, timedelta(minutes=job.config.cluster.timeout_minutes))
+    if coordinator is None:
+        Loop(job, device, Replay(job.config, job.model.architecture, job.state.ledger), None, stop, report).run()
+    else:
+        from megarl.rollout.client import RolloutClient
+
+        client = RolloutClient(coordinator, stop)
+        Loop(job, device, client, client, stop, report).run()
+
+
+def join_ranks(on_gpu: bool, local_rank: int, timeout_minutes: float, **rendezvous: Any) -> None:
+    if on_gpu:
+        torch.cuda.set_device(local_rank)
+    backend, timeout = "nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes)
+    torch.distributed.init_process_group(backend, timeout=timeout, **rendezvous)

@@ -1,0 +1,1 @@
+"""Hugging Face models as Megatron models, and the files of both."""

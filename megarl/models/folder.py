@@ -1,0 +1,113 @@
+"""A model on disk, in Hugging Face or Megatron format, with its config and tokenizer. Imports no torch."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.errors import UserError, missing_path
+from megarl.files import fingerprint, read_json_object, write_json
+from megarl.models.architecture import Architecture, read_architecture
+from megarl.models.hf_index import locate_tensors, weight_files
+from megarl.models.manifest import MANIFEST, read_manifest
+
+# All that travels with the weights besides config.json. Code never does.
+_COMPANIONS = (
+    "generation_config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt",
+    "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    architecture: Architecture
+    is_megatron: bool
+
+    def fingerprint(self) -> str:
+        """Recognises the weights after they were moved, without reading all of them."""
+        files = sorted(self.path.glob("*.distcp")) if self.is_megatron else weight_files(self.path)
+        return fingerprint(files, sample_bytes=1 << 18)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        self.check_tokenizer()
+        try:
+            return AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            raise UserError(f"The tokenizer in {self.path} cannot be loaded: {error}") from error
+
+    def check_tokenizer(self) -> None:
+        if not any((self.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise UserError(f"{self.path} has no tokenizer.json. Save the model's tokenizer there.")
+
+    def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
+        """Every end-of-sequence id that the model's files name. Chat models have more than one."""
+        paths = [self.path / "config.json", self.path / "generation_config.json"]
+        values = [read_json_object(path).get("eos_token_id") for path in paths if path.exists()]
+        ids = {
+            i for value in [*values, tokenizer.eos_token_id] for i in (value if isinstance(value, list) else [value])
+        }
+        return tuple(sorted(ids - {None}))
+
+    def copy_companions(self, destination: Path, dtype: str | None) -> None:
+        """Copy all but the weights. config.json keeps its own spelling, which older readers need."""
+        for pattern in _COMPANIONS:
+            for path in self.path.glob(pattern):
+                target = destination / path.relative_to(self.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+        config = read_json_object(self.path / "config.json")
+        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+        if dtype is None or all(config.get(key) == dtype for key in keys):
+            shutil.copyfile(self.path / "config.json", destination / "config.json")
+        else:
+            write_json(destination / "config.json", config | dict.fromkeys(keys, dtype))
+
+
+def open_model(name: str | Path, setting: str, check: Callable[[Architecture], object] | None = None) -> ModelFolder:
+    """Find and check a folder, or download a model. `check` can refuse it before its weights are fetched."""
+    path = Path(name).expanduser()
+    is_remote = not path.exists() and _could_be_hub_name(str(name))
+    if is_remote:
+        path = _download(str(name), setting, ["config.json"], quiet=True)
+    if not path.exists():
+        raise missing_path(setting, path)
+    is_megatron = (path / MANIFEST).exists()
+    if is_megatron:
+        read_manifest(path)
+    if not (path / "config.json").exists():
+        inside = [*path.glob("hf/config.json"), *sorted(path.glob("**/step-*/config.json"), reverse=True)]
+        hint = f" Did you mean {inside[0].parent}?" if inside else ""
+        raise UserError(f"{setting}: {name} is not a model folder: it has no config.json.{hint}")
+    architecture = read_architecture(read_json_object(path / "config.json"), f"{setting}: {name}/config.json")
+    if check:
+        check(architecture)
+    if is_remote:
+        patterns = ["config.json", "model*.safetensors*", *_COMPANIONS]
+        path = _download(str(name), setting, patterns, quiet=any(path.glob("*.safetensors")))
+    if not is_megatron:
+        if (path / ".metadata").exists():
+            raise UserError(f"{setting}: {path / MANIFEST} is missing, so the checkpoint is not whole.")
+        locate_tensors(path, architecture)
+    return ModelFolder(path.resolve(), architecture, is_megatron)
+
+
+def _could_be_hub_name(name: str) -> bool:
+    return name.count("/") <= 1 and not name.startswith((".", "/", "~"))
+
+
+def _download(name: str, setting: str, patterns: list[str], quiet: bool) -> Path:
+    import httpx
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise UserError(f"{missing_path(setting, name)} Nor can it be had from Hugging Face: {reason}") from error

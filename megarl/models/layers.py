@@ -1,0 +1,64 @@
+"""The layer spec: Megatron's local layers, with two modules of our own plugged in."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from megarl.models.rope import rotate
+from megarl.models.tree_attention import Block, tree_attention
+
+
+@dataclass
+class TreeParams(PackedSeqParams):
+    """Megatron sees one packed sequence, and hands this to every attention module."""
+
+    blocks: list[Block] = field(default_factory=list)
+    rotation: tuple[Tensor, ...] = ()
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Marked so that its gradient is summed under sequence parallelism; unmarked, it is silently wrong."""
+
+    returns_residual = False
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class TreeAttention(torch.nn.Module):
+    """The core attention. Under context parallelism every rank gathers all keys and values."""
+
+    def __init__(self, *, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._context_group = pg_collection.cp
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: TreeParams, **_: Any
+    ) -> Tensor:
+        tree = packed_seq_params
+        query, key = rotate(query, *tree.rotation), rotate(key, *tree.rotation)
+        both = torch.stack([key, value], 1)  # Also lets go of the projection that `value` is a view of.
+        if self._context_group.size() > 1:
+            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context_group)
+        return tree_attention(query, both[:, 0], both[:, 1], tree.blocks)
+
+
+def block_spec(config: Any, virtual_stage: int | None) -> Any:
+    spec = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=virtual_stage)
+    spec.layer_norm = RMSNorm
+    for layer in (layer_spec.submodules for layer_spec in spec.layer_specs):
+        layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+        attention = layer.self_attention.submodules
+        attention.core_attention = TreeAttention
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        if config.num_moe_experts:
+            # Transformer Engine fuses this norm only in dense layers; checkpoints follow its names.
+            layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+    return spec

@@ -1,0 +1,156 @@
+"""This rank's part of a model, as Megatron GPTModel chunks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+
+from megarl.models.architecture import Architecture
+from megarl.models.folder import ModelFolder
+from megarl.models.layers import block_spec
+from megarl.models.layout import Layout
+from megarl.models.weight_table import EMBEDDING, HEAD, Weight, weight_table
+from megarl.models.weights import load_shard, open_reader
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    layout: Layout
+    chunks: list[GPTModel]  # One for each virtual stage.
+    device: torch.device
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.chunks[0].config
+
+    def parameters(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
+        """In the table's order. With tied weights, the last stage's copy is listed as the embedding too."""
+        table = {(weight.layer, weight.expert, weight.name): weight for weight in weight_table(self.architecture)}
+        order = {key: position for position, key in enumerate(table)}
+        local = [
+            (self._table_key(chunk, name), parameter)
+            for chunk in self.chunks
+            for name, parameter in chunk.named_parameters()
+        ]
+        for key, parameter in sorted(local, key=lambda item: order[item[0]]):
+            yield table[key], parameter
+
+    def _table_key(self, chunk: GPTModel, name: str) -> tuple[int | None, int | None, str]:
+        if not name.startswith("decoder.layers."):
+            return None, None, EMBEDDING if name == HEAD and self.architecture.tied else name
+        index, _, name = name.removeprefix("decoder.layers.").partition(".")
+        layer, expert = chunk.decoder.layers[int(index)], None
+        if name.startswith("mlp.experts.local_experts."):
+            index, _, name = name.removeprefix("mlp.experts.local_experts.").partition(".")
+            expert = layer.mlp.local_expert_indices[int(index)]
+        return layer.layer_number - 1, expert, name
+
+
+def initialize_groups(layout: Layout, timeout: timedelta) -> None:
+    parallel_state.initialize_model_parallel(
+        layout.tp,
+        layout.pp,
+        layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=timeout / timedelta(minutes=1),
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but recomputation saves this state.
+
+
+def load_model(
+    folder: ModelFolder, layout: Layout, dtype: torch.dtype, device: torch.device, recompute: bool = False
+) -> Model:
+    """Build this rank's chunks and fill them, reading only their part of the files."""
+    architecture = folder.architecture
+    reader = open_reader(folder)
+    config = transformer_config(architecture, layout, dtype, recompute)
+    chunks = [
+        GPTModel(
+            config,
+            block_spec(config, stage),
+            vocab_size=math.ceil(architecture.vocabulary / layout.tp) * layout.tp,
+            max_sequence_length=architecture.context,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=architecture.tied,
+            position_embedding_type="none",  # The tree's attention rotates; see rope.py.
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+            vp_stage=stage,
+        ).to(device)
+        for stage in (range(layout.vpp) if layout.vpp > 1 else [None])
+    ]
+    model = Model(architecture, layout, chunks, device)
+    for weight, parameter in model.parameters():
+        load_shard(reader, weight, parameter, parallel_state.get_tensor_model_parallel_rank(), layout.tp)
+    return model
+
+
+def transformer_config(model: Architecture, layout: Layout, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
+    options: dict[str, Any] = {}
+    if layout.pp > 1:
+        stages = [["decoder"] * layers for layers in layout.stage_layers]
+        stages[0].insert(0, "embedding")
+        stages[-1].append("loss")
+        options |= {"pipeline_model_parallel_layout": stages}
+    if layout.vpp > 1:
+        # Batched sends deadlock the interleaved schedule when lengths vary.
+        options |= {
+            "virtual_pipeline_model_parallel_size": layout.vpp,
+            "overlap_p2p_comm": True,
+            "batch_p2p_comm": False,
+        }
+    if recompute:
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if model.experts:
+        options |= {
+            "num_moe_experts": model.experts.count,
+            "moe_router_topk": model.experts.per_token,
+            "moe_router_pre_softmax": not model.experts.normalize,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            "moe_ffn_hidden_size": model.ffn,
+            "moe_grouped_gemm": False,
+            "expert_tensor_parallel_size": 1,
+        }
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_epsilon,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=model.qkv_bias,
+        qk_layernorm=model.qk_norm,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        sequence_parallel=layout.sequence_parallel,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # The only one that takes lengths that vary.
+        calculate_per_token_loss=True,  # Gradients are summed, not averaged, over micro-batches and ranks.
+        transformer_impl="local",
+        perform_initialization=False,
+        **options,
+    )

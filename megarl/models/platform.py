@@ -1,0 +1,25 @@
+"""What differs between CPU ranks and GPU ranks. Call `activate` before anything imports Megatron."""
+
+import ctypes
+import sys
+
+import torch
+
+from megarl.models.cpu_patches import run_megatron_on_cpu
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def activate(on_gpu: bool, local_rank: int = 0) -> torch.device:
+    if on_gpu:
+        return torch.device("cuda", local_rank)
+    run_megatron_on_cpu()
+    return torch.device("cpu")
+
+
+def tune_cpu(threads: int) -> None:
+    torch.set_num_threads(threads)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc would hand each freed activation back to the kernel, and fault it in again for the next.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

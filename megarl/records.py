@@ -1,0 +1,171 @@
+"""The records that pass between folders. Groups hold episodes, and episodes hold rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.floating[Any]]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One row of a data file."""
+
+    prompt: str | Messages
+    answer: Any
+    source: str
+    extra_info: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    """A problem, drawn for one step or evaluation."""
+
+    problem: Problem
+    prompt_ids: Ints
+    index: int  # The prompt's place in its step.
+    samples: int
+    sampling: Sampling
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """The ids that the sampler saw and the ids that it produced. Only the latter are trained."""
+
+    prompt_ids: Ints
+    output_ids: Ints
+    logprobs: Floats | None = None  # The sampler's, after temperature and before top-p and top-k.
+    truncated: bool = False
+
+    @property
+    def input_ids(self) -> Ints:
+        """What the model is fed. The last token predicts nothing, so it is left out."""
+        return np.concatenate([self.prompt_ids, self.output_ids])[:-1]
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None  # None: the grader failed, and the episode is left out of its group.
+    correct: bool = False
+    status: Literal["ok", "timeout", "error"] = "ok"
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Episode:
+    rows: list[Row]
+    score: Score
+    text: str = ""  # For people to read; never trained.
+
+
+@dataclass(frozen=True)
+class Group:
+    """Episodes whose rewards are compared with each other."""
+
+    episodes: list[Episode]
+    problem: Problem
+
+    @property
+    def scored(self) -> list[Episode]:
+        """The episodes that are trained. A failed one gives no rows and is in no statistic."""
+        return [episode for episode in self.episodes if episode.score.reward is not None]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for episode in self.scored for row in episode.rows]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Progress through the endless stream of training prompts, whose positions count from 0."""
+
+    issued: int = 0  # Every position below this has been handed out.
+    pending: tuple[int, ...] = ()  # Those of them that are not trained yet.
+    problems: int | None = None  # The length of an epoch.
+
+
+@dataclass(frozen=True)
+class RolloutIndex:
+    """All that ranks need to plan a step, without the tokens: one entry a row, in training order."""
+
+    group: Ints
+    episode: Ints  # Numbered across the rollout.
+    reward: Floats
+    input_length: Ints
+    output_length: Ints
+    tree_position: Ints  # The row's place in an order that puts common prefixes side by side.
+    shared: Ints  # Leading input tokens known to equal those of the row before it in that order.
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One step's rows. A rank fetches only those that it trains."""
+
+    index: RolloutIndex
+    fetch: Callable[[Sequence[int]], list[Row]]
+    has_logprobs: bool = True
+    ledger: Ledger = Ledger()  # As it stands once this rollout is trained.
+    metrics: Metrics = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class GroupAddress:
+    """Where a server joins the process group that weights are broadcast over."""
+
+    name: str
+    host: str
+    port: int
+    size: int
+    backend: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What the run is doing now."""
+
+    name: str
+    step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class StepDone:
+    step: int
+    steps: int
+    metrics: Metrics
+
+
+Event = Notice | Phase | StepDone

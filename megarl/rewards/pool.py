@@ -1,0 +1,41 @@
+"""Scores responses in processes that can be killed, so that no response can hang or crash a run."""
+
+import asyncio
+import multiprocessing
+from concurrent.futures import BrokenExecutor
+
+from pebble import ProcessExpired, ProcessPool
+
+from megarl.config.schema import RewardConfig
+from megarl.errors import UserError
+from megarl.records import Problem, Score
+from megarl.rewards import worker
+
+
+class RewardPool:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        # Forking a process that runs Ray's or torch's threads can deadlock the child.
+        context = multiprocessing.get_context("spawn")
+        self._pool = ProcessPool(config.workers, 0, worker.initialize, [config], context)
+
+    async def check(self) -> None:
+        """Raise what went wrong when the reward function was loaded."""
+        try:
+            await asyncio.wrap_future(self._pool.schedule(worker.check))
+        except (ProcessExpired, BrokenExecutor) as error:
+            raise UserError(f"reward.path: loading {self._config.path} ends the process.") from error
+
+    async def score(self, problem: Problem, response: str) -> Score:
+        arguments = [problem, response, self._config.correct_at]
+        future = self._pool.schedule(worker.score, arguments, timeout=self._config.timeout_seconds)
+        try:
+            return await asyncio.wrap_future(future)
+        except TimeoutError:
+            return Score(self._config.timeout_reward, status="timeout")
+        except ProcessExpired as error:
+            return Score(None, status="error", error=f"the reward process died with status {error.exitcode}")
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._pool.join()

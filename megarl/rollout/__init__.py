@@ -1,0 +1,1 @@
+"""Producing rollouts: the coordinator, the engines and saved rollouts."""

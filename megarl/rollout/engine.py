@@ -1,0 +1,48 @@
+"""The interface of both engines."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from megarl.envs.environment import Sampler
+from megarl.models.folder import ModelFolder
+from megarl.records import GroupAddress, TensorSpec
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: ModelFolder  # From a Megatron-format folder an engine takes only the shape; weights are pushed.
+    dtype: str
+    gpu: str | None
+    threads: int
+    max_length: int  # Of a prompt with its response.
+    concurrency: int
+    deterministic: bool
+    seed: int
+    log: Path
+    ports: tuple[int, int]
+    start_seconds: float
+    server_args: dict[str, Any]
+
+
+class Engine(Sampler, Protocol):
+    async def start(self) -> None:
+        """Returns when the engine can sample."""
+
+    async def stop(self) -> None: ...
+
+    async def join_group(self, address: GroupAddress, rank: int) -> None: ...
+
+    async def begin_update(self) -> None:
+        """Hold requests back until `end_update`. None of them may then use a cache of the old weights."""
+
+    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
+        """Take one flat bucket from the group's broadcast."""
+
+    async def end_update(self) -> None: ...
+
+    async def checksums(self) -> dict[str, str]:
+        """Of each tensor, under the engine's own names."""
+
+    async def scramble(self) -> None:
+        """Overwrite every weight, so that one which the next push misses shows."""

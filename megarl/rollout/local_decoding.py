@@ -1,0 +1,108 @@
+"""A batched sampling loop on a transformers model. Each prompt is computed and cached once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megarl.records import Ints, Row, Sampling
+from megarl.rollout.draws import draw
+from megarl.rollout.local_cache import SharedPromptCache
+
+ATTENTION = "megarl_shared_prompts"
+_PREFILL_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Ints
+    sampling: Sampling
+    seed: int
+
+
+def attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """What transformers calls in each layer. Inputs are [batch, heads, tokens, head_dim]."""
+    return options["attend"](module.layer_idx, query, key, value), None
+
+
+@torch.inference_mode()
+def decode(model: Any, requests: Sequence[Request], cancelled: Event) -> Iterator[tuple[int, Row]]:
+    """Yields each request's number and row as soon as it ends."""
+    numbers: dict[bytes, int] = {}
+    prompt_of = [numbers.setdefault(request.prompt_ids.tobytes(), len(numbers)) for request in requests]
+    prompts = list({n: request.prompt_ids for n, request in zip(prompt_of, requests, strict=True)}.values())
+    cache = SharedPromptCache(model, [*map(len, prompts)], prompt_of, max(r.sampling.max_new_tokens for r in requests))
+
+    def hidden_states(tokens: Any, positions: Any, attend: Any) -> Tensor:
+        ids, position_ids = (
+            torch.tensor(np.array(x), dtype=torch.long, device=model.device) for x in (tokens, positions)
+        )
+        output: Tensor = model.model(ids, position_ids=position_ids, use_cache=False, attend=attend).last_hidden_state
+        return output
+
+    last = []
+    for chunk in _chunks([*map(len, prompts)]):
+        tokens = np.concatenate([prompts[n] for n in chunk])
+        positions = np.concatenate([np.arange(len(prompts[n])) for n in chunk])
+        ends = np.cumsum([len(prompts[n]) for n in chunk]) - 1
+        last.append(hidden_states([tokens], [positions], partial(cache.prefill, chunk))[0, ends])
+    logits = model.lm_head(torch.cat(last))[prompt_of]
+
+    live = list(range(len(requests)))
+    outputs: list[list[tuple[int, float]]] = [[] for _ in requests]
+    while not cancelled.is_set():
+        at = [len(requests[n].prompt_ids) + len(outputs[n]) for n in live]
+        staying = []
+        for row, sampled in enumerate(_sample(logits, [requests[n] for n in live], at)):
+            request, output = requests[live[row]], outputs[live[row]]
+            output.append(sampled)
+            has_stopped = sampled[0] in request.sampling.stop_ids
+            if has_stopped or len(output) == request.sampling.max_new_tokens:
+                ids, logprobs = zip(*output, strict=True)
+                yield (
+                    live[row],
+                    Row(request.prompt_ids, np.array(ids, np.int32), np.array(logprobs, np.float32), not has_stopped),
+                )
+            else:
+                staying.append(row)
+        if not staying:
+            return
+        cache.advance(staying)
+        live = [live[row] for row in staying]
+        hidden = hidden_states([[outputs[n][-1][0]] for n in live], [[at[row]] for row in staying], cache.decode)
+        logits = model.lm_head(hidden[:, 0])
+
+
+def _chunks(lengths: list[int]) -> Iterator[range]:
+    start = total = 0
+    for number, length in enumerate(lengths):
+        if total and total + length > _PREFILL_TOKENS:
+            yield range(start, number)
+            start, total = number, 0
+        total += length
+    yield range(start, len(lengths))
+
+
+def _sample(logits: Tensor, requests: list[Request], positions: list[int]) -> Iterator[tuple[int, float]]:
+    temperatures = logits.new_tensor([[r.sampling.temperature or 1.0] for r in requests], dtype=torch.float32)
+    logprobs = (logits / temperatures).log_softmax(-1)
+    weights = logprobs.exp()
+    for row, request in zip(weights, requests, strict=True):
+        _truncate(row, request.sampling)
+    # SGLang numbers a draw by the token before it.
+    tokens = draw(weights, [request.seed for request in requests], [position - 1 for position in positions])
+    return zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
+
+
+def _truncate(probabilities: Tensor, sampling: Sampling) -> None:
+    top_k = 1 if sampling.temperature == 0 else sampling.top_k
+    if top_k or sampling.top_p < 1:
+        largest, ids = probabilities.topk(min(top_k or len(probabilities), len(probabilities)))
+        probabilities.zero_()[ids] = largest * (largest.cumsum(0) - largest <= sampling.top_p)

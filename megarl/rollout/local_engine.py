@@ -1,0 +1,147 @@
+"""The embedded engine: transformers in the worker's own process."""
+
+import asyncio
+import math
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from megarl.models.platform import tune_cpu
+from megarl.records import GroupAddress, Ints, Row, Sampling, TensorSpec
+from megarl.rollout.engine import EngineSettings
+from megarl.rollout.local_decoding import ATTENTION, Request, attention, decode
+from megarl.rollout.weight_group import broadcast, join_group
+
+_Waiting = tuple[Request, asyncio.Future[Row]]
+
+
+class LocalEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._thread = ThreadPoolExecutor(1)  # All of torch runs here, so that the event loop stays free.
+        self._queue: deque[_Waiting] = deque()
+        self._busy = asyncio.Lock()  # Held by a batch, or by an update.
+        self._batches: asyncio.Task[None] | None = None
+        self._groups: dict[str, Any] = {}
+        self._random = random.Random(settings.seed)
+
+    async def start(self) -> None:
+        self._model = await self._in_thread(self._load)
+
+    async def stop(self) -> None:
+        for _, future in self._queue:
+            future.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def prefill(self, prompt_ids: Ints) -> None:
+        """Nothing to do: a batch finds its equal prompts itself."""
+
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        future: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
+        self._queue.append(
+            (Request(prompt_ids, sampling, self._random.getrandbits(63) if seed is None else seed), future)
+        )
+        if self._batches is None or self._batches.done():
+            self._batches = asyncio.create_task(self._run_batches())
+        return await future
+
+    async def join_group(self, address: GroupAddress, rank: int) -> None:
+        self._groups[address.name] = await self._in_thread(join_group, address, rank)
+
+    async def begin_update(self) -> None:
+        await self._busy.acquire()
+
+    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
+        await self._in_thread(self._receive, self._groups[group], specs)
+
+    async def end_update(self) -> None:
+        self._busy.release()
+
+    async def checksums(self) -> dict[str, str]:
+        weights = self._model.named_parameters()
+        return {name: f"{zlib.crc32(weight.data.cpu().view(torch.uint8).numpy()):08x}" for name, weight in weights}
+
+    async def scramble(self) -> None:
+        for weight in self._model.parameters():
+            weight.data.fill_(math.nan)
+
+    async def _in_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def _load(self) -> Any:
+        settings = self._settings
+        tune_cpu(settings.threads)
+        AttentionInterface.register(ATTENTION, attention)
+        options = {"dtype": getattr(torch, settings.dtype), "attn_implementation": ATTENTION}
+        if settings.model.architecture.experts:
+            options["experts_implementation"] = "eager"
+        if settings.model.is_megatron:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model.path), **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(settings.model.path, **options)
+        if settings.gpu is not None:
+            torch.cuda.set_device(0)  # The worker sees only its own.
+            model.cuda()
+        for weight in model.parameters():
+            weight.data = weight.data.clone()  # Weights that map the file are unaligned, which changes rounding.
+        return model.eval().requires_grad_(False)
+
+    async def _run_batches(self) -> None:
+        while self._queue:
+            # Let requests that were made together all arrive. Batches then never depend on timing, and
+            # neither does their rounding.
+            size = 0
+            while size != len(self._queue):
+                size = len(self._queue)
+                for _ in range(8):
+                    await asyncio.sleep(0)
+            async with self._busy:
+                batch = [self._queue.popleft() for _ in range(min(size, self._settings.concurrency))]
+                if wanted := [(request, future) for request, future in batch if not future.done()]:
+                    await self._run_batch(wanted)
+
+    async def _run_batch(self, batch: list[_Waiting]) -> None:
+        loop, abandoned = asyncio.get_running_loop(), Event()
+        requests, futures = zip(*batch, strict=True)
+        asyncio.gather(*futures, return_exceptions=True).add_done_callback(lambda _: abandoned.set())
+
+        def deliver(future: asyncio.Future[Row], row: Row) -> None:
+            if not future.done():
+                future.set_result(row)
+
+        def run() -> None:
+            for number, row in decode(self._model, requests, abandoned):
+                loop.call_soon_threadsafe(deliver, futures[number], row)
+
+        try:
+            await self._in_thread(run)
+        except Exception as error:
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+
+    def _receive(self, group: Any, specs: list[TensorSpec]) -> None:
+        sizes = [math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs]
+        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._model.device)
+        broadcast(group, flat)
+        for spec, data in zip(specs, flat.split(sizes), strict=True):
+            self._weight(spec.name).copy_(data.view(getattr(torch, spec.dtype)).view(spec.shape))
+
+    def _weight(self, name: str) -> Tensor:
+        layer, is_expert, rest = name.partition(".experts.")
+        if not is_expert:
+            weight: Tensor = self._model.get_parameter(name)
+            return weight
+        expert, part, _ = rest.split(".")  # transformers stacks the experts, and joins gate and up.
+        stacked = self._model.get_submodule(f"{layer}.experts")
+        gate, up = stacked.gate_up_proj[int(expert)].chunk(2)
+        weight = {"gate_proj": gate, "up_proj": up, "down_proj": stacked.down_proj[int(expert)]}[part]
+        return weight

@@ -1,0 +1,43 @@
+"""The entry point of a server process: `python -m megarl.rollout.sglang_main FAMILY [SGLang's flags]`."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from typing import Any
+
+
+def main(family: str, flags: list[str]) -> None:
+    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="megarl-sglang-")
+    threading.Thread(target=_end_with_owner, args=(scratch,), daemon=True).start()
+    # The default rendezvous listens on every interface, whatever --host says.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
+    options: dict[str, Any] = {}
+    try:
+        if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+            from megarl.rollout import sglang_cpu_patches
+
+            sglang_cpu_patches.prepare(family)
+            options["run_scheduler_process_func"] = sglang_cpu_patches.run_scheduler
+
+        from sglang.srt.entrypoints.http_server import launch_server
+        from sglang.srt.server_args import prepare_server_args
+
+        arguments = prepare_server_args(flags)
+        arguments.resolve_once()
+        launch_server(arguments, **options)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _end_with_owner(scratch: str) -> None:
+    """Standard input closes when the owner asks for the end, and also when it is killed."""
+    os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,23 @@
+"""Where the loop gets its rows: from the coordinator, or from saved rollouts."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from megarl.records import Metrics, Notice, Rollout
+
+
+@dataclass(frozen=True)
+class Opened:
+    steps: int
+    notices: list[Notice]
+
+
+class RolloutSource(Protocol):
+    """Every rank has one and makes the same calls."""
+
+    def open(self) -> Opened:
+        """Raises for data that cannot be used, before any model loads."""
+
+    def next(self, step: int) -> Rollout: ...
+
+    def evaluate(self, step: int) -> Metrics: ...

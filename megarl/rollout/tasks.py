@@ -1,0 +1,97 @@
+"""Which prompts a step or an evaluation gets, and how they are sampled."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from megarl.data.prompts import PromptSet, load_prompts
+from megarl.data.readers import data_paths
+from megarl.data.stream import PromptStream
+from megarl.errors import UserError
+from megarl.job import Job
+from megarl.records import Ledger, Notice, Sampling, Task
+from megarl.seeds import derive_seed
+
+
+class Tasks:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        config, tokenizer = job.config, job.model.load_tokenizer()
+        rollout, run = config.rollout, config.run
+        self._limit = config.data.max_prompt_tokens or job.model.architecture.context - 1
+
+        def load(paths: list[Path]) -> PromptSet:
+            prompts = load_prompts(paths, config.data, tokenizer, self._limit, needs_answer=not config.reward.path)
+            _check_vocabulary(prompts, job)
+            return prompts
+
+        self.train = load(data_paths("data.train", config.data.train))
+        self._held_out = load(data_paths("data.eval", config.data.eval))
+        stop_ids = () if rollout.ignore_eos else job.model.stop_ids(tokenizer)
+        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stop_ids)
+        epochs = run.epochs or (None if run.steps else 1)
+        self._stream = PromptStream(len(self.train), run.seed, config.data.shuffle, epochs, job.state.ledger)
+        data_steps = math.ceil(self._stream.remaining / rollout.prompts) if epochs else None
+        self.steps = min(
+            n for n in (run.steps, None if data_steps is None else job.state.step + data_steps) if n is not None
+        )
+
+    @property
+    def max_length(self) -> int:
+        longest = max(len(ids) for ids in [*self.train.ids, *self._held_out.ids])
+        return min(longest + self._sampling.max_new_tokens, self._job.model.architecture.context)
+
+    def notices(self) -> list[Notice]:
+        sets = {"training": self.train, "held-out": self._held_out}
+        counts = " and ".join(f"{len(prompts)} {name}" for name, prompts in sets.items() if prompts)
+        verb = "dropped" if self._job.config.data.overlong == "drop" else "cut"
+        return [Notice(f"{counts} problems, {self.steps} steps")] + [
+            Notice(f"{prompts.overlong} {name} prompts are longer than {self._limit} tokens and were {verb}", True)
+            for name, prompts in sets.items()
+            if prompts.overlong
+        ]
+
+    def for_training(self) -> tuple[list[Task], list[int]]:
+        """The next step's tasks, and their positions in the stream."""
+        rollout = self._job.config.rollout
+        positions = self._stream.issue(rollout.prompts)
+        return [
+            self._task(
+                self.train,
+                self._stream.problem_at(position),
+                index,
+                rollout.samples,
+                self._sampling,
+                ("train", position),
+            )
+            for index, position in enumerate(positions)
+        ], positions
+
+    def settle(self, positions: list[int]) -> Ledger:
+        return self._stream.settle(positions)
+
+    def for_evaluation(self) -> list[Task]:
+        """The seeds are the same each time, so that two evaluations differ only by the weights."""
+        config = self._job.config.eval
+        sampling = (
+            self._sampling if config.temperature is None else replace(self._sampling, temperature=config.temperature)
+        )
+        numbers = range(len(self._held_out))[: config.max_problems]
+        return [self._task(self._held_out, n, n, config.samples, sampling, ("eval", n)) for n in numbers]
+
+    def _task(
+        self, prompts: PromptSet, number: int, index: int, samples: int, sampling: Sampling, draw: tuple[str, int]
+    ) -> Task:
+        ids = prompts.ids[number]
+        room = min(sampling.max_new_tokens, self._job.model.architecture.context - len(ids))
+        seed = derive_seed(self._job.config.run.seed, *draw) if self._job.deterministic else None
+        return Task(prompts.problems[number], ids, index, samples, replace(sampling, max_new_tokens=room), seed)
+
+
+def _check_vocabulary(prompts: PromptSet, job: Job) -> None:
+    """An id beyond the embedding would kill an SGLang server."""
+    largest, size = max((ids.max() for ids in prompts.ids), default=0), job.model.architecture.vocabulary
+    if largest >= size:
+        raise UserError(
+            f"model.path: the tokenizer gives id {largest}, but vocab_size is {size}. Is it the model's own?"
+        )

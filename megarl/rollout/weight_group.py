@@ -1,0 +1,49 @@
+"""The process group over which one trainer rank broadcasts weights to all servers."""
+
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.records import GroupAddress
+from megarl.rollout.ports import LOOPBACK
+
+_TIMEOUT = timedelta(minutes=10)
+
+
+class WeightGroupHost:
+    """Rank 0 of the group. The servers must be told the address before `join` can return."""
+
+    def __init__(self, name: str, size: int, on_gpu: bool) -> None:
+        listener = socket.create_server((LOOPBACK, 0))  # The store's own socket would bind every address.
+        self.address = GroupAddress(name, LOOPBACK, listener.getsockname()[1], size, "nccl" if on_gpu else "gloo")
+        self._store = dist.TCPStore(
+            LOOPBACK, self.address.port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
+        )
+
+    def join(self) -> Any:
+        return _group(self._store, self.address, 0)
+
+
+def join_group(address: GroupAddress, rank: int) -> Any:
+    return _group(dist.TCPStore(address.host, address.port, timeout=_TIMEOUT), address, rank)
+
+
+def broadcast(group: Any, tensor: Tensor, check: Callable[[], None] | None = None) -> None:
+    """Send from rank 0. `check` waits briefly, and raises if a server refused and so will never receive."""
+    work = group.broadcast(tensor, 0)
+    while check and not work.is_completed():
+        check()
+    work.wait()
+
+
+def _group(store: dist.Store, address: GroupAddress, rank: int) -> Any:
+    # The key prefixes that SGLang's side of the group ends up with.
+    for prefix in (address.name, f"{address.name}/", "cuda/" if address.backend == "nccl" else "cpu/"):
+        store = dist.PrefixStore(prefix, store)
+    if address.backend == "nccl":
+        return dist.ProcessGroupNCCL(store, rank, address.size, dist.ProcessGroupNCCL.Options())
+    return dist.ProcessGroupGloo(store, rank, address.size, _TIMEOUT)

@@ -1,0 +1,108 @@
+"""The Ray actor beside each engine. It plays episodes and keeps their tokens out of the coordinator."""
+
+import asyncio
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from megarl.envs.environment import Environment
+from megarl.envs.single_turn import SingleTurn
+from megarl.job import Job
+from megarl.processes import die_with_parent
+from megarl.records import Group, Task
+from megarl.rewards.pool import RewardPool
+from megarl.rollout.engine import Engine, EngineSettings
+from megarl.rollout.outcomes import Outcome
+from megarl.rollout.outline import Outline, outline_group
+from megarl.seeds import derive_seed
+from megarl.tracking.logs import redirect_output
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    outcomes: list[Outcome]
+    outline: Outline | None = None  # Both are None where the group is not trained.
+    stored: Any = None  # A reference to the Group in Ray's object store.
+
+
+class RolloutWorker:
+    def __init__(self, job: Job, number: int) -> None:
+        die_with_parent()
+        redirect_output(job.folder.log(f"worker-{number}"))
+        self._job, self._number = job, number
+        self._gpu = job.gpus[job.layout.ranks + number] if job.on_gpu else None
+        os.environ["CUDA_VISIBLE_DEVICES"] = self._gpu or ""
+        self._rewards = RewardPool(job.config.reward)
+        self._running: set[asyncio.Future[Any]] = set()
+        self._engine: Engine | None = None
+
+    async def prepare(self) -> None:
+        """All that comes before a model loads."""
+        rewards_load = asyncio.ensure_future(self._rewards.check())
+        await asyncio.sleep(0)
+        self._environment: Environment = SingleTurn(self._job.model.load_tokenizer(), self._rewards)
+        await rewards_load
+
+    async def start(self, max_length: int, ports: tuple[int, int]) -> None:
+        job, rollout = self._job, self._job.config.rollout
+        settings = EngineSettings(
+            model=job.model,
+            dtype=job.dtype,
+            gpu=self._gpu,
+            threads=job.threads(rollout.servers),
+            max_length=max_length,
+            concurrency=job.concurrency,
+            deterministic=job.deterministic,
+            seed=derive_seed(job.config.run.seed, "server", self._number, job.state.step),
+            log=job.folder.log(f"sglang-{self._number}"),
+            ports=ports,
+            start_seconds=rollout.start_minutes * 60,
+            server_args=rollout.server_args,
+        )
+        if job.engine == "sglang":
+            from megarl.rollout.sglang_engine import SglangEngine
+
+            self._engine = SglangEngine(settings)
+        else:
+            from megarl.rollout.local_engine import LocalEngine
+
+            self._engine = LocalEngine(settings)
+        await self._engine.start()
+
+    async def run(self, tasks: list[Task], for_training: bool) -> list[list[GroupSummary]]:
+        async def play(task: Task) -> list[GroupSummary]:
+            assert self._engine
+            return [_summarize(group, for_training) for group in await self._environment.run(task, self._engine)]
+
+        playing = asyncio.gather(*map(play, tasks))
+        self._running.add(playing)
+        try:
+            return await playing
+        finally:
+            self._running.discard(playing)
+
+    async def abandon(self) -> None:
+        for playing in self._running:
+            playing.cancel()
+
+    async def engine(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._engine, method)(*arguments)
+
+    async def stop(self) -> None:
+        await self.abandon()
+        if self._engine:
+            await self._engine.stop()
+        self._rewards.close()
+
+
+def _summarize(group: Group, for_training: bool) -> GroupSummary:
+    outcomes = [Outcome.of(episode.score, episode.rows) for episode in group.episodes]
+    if not for_training or not group.rows:
+        return GroupSummary(outcomes)
+    per_row = [
+        (number, episode.score.reward or 0.0) for number, episode in enumerate(group.scored) for _ in episode.rows
+    ]
+    episodes, rewards = zip(*per_row, strict=True)
+    return GroupSummary(outcomes, outline_group(group.rows, episodes, rewards), ray.put(group))

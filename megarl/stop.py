@@ -1,0 +1,31 @@
+"""A scheduler's notice that the job is about to be killed."""
+
+import signal
+from dataclasses import dataclass
+
+from megarl.errors import Preempted
+from megarl.records import Event, Phase
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+@dataclass
+class StopRequest:
+    is_set: bool = False
+    is_deferred: bool = False  # From the first step on, the loop chooses the moment, so that it can save.
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: self.set())
+
+    def set(self) -> None:
+        was_set, self.is_set = self.is_set, True
+        if not self.is_deferred and not was_set:
+            raise Preempted
+
+    def defer_once_running(self, event: Event) -> None:
+        self.is_deferred |= isinstance(event, Phase)
+
+    def check(self) -> None:
+        if self.is_set:
+            raise Preempted

@@ -1,0 +1,80 @@
+"""metrics.jsonl: one line a step, and what each name in it means."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from megarl.files import replacing
+from megarl.records import Metrics
+
+METRICS = {
+    "reward/mean": "Over the step's scored episodes.",
+    "reward/std": "Their deviation.",
+    "reward/accuracy": "The share of them that are correct.",
+    "reward/errors": "Episodes whose grader raised or died. They are left out of training.",
+    "reward/timeouts": "Episodes whose grader ran out of time. They get `reward.timeout_reward`.",
+    "rollout/rows": "Rows in the step.",
+    "rollout/length": "Mean tokens in a response.",
+    "rollout/truncated": "The share of responses that a length limit cut off.",
+    "rollout/logprob_gap": "Mean absolute difference between the sampler's and the trainer's token log-probs.",
+    "data/overlong": "Training prompts that were dropped or cut for their length.",
+    "train/loss": "The mean over the step's updates.",
+    "train/grad_norm": "Before clipping; the mean over the step's updates that were not skipped.",
+    "train/lr": "The step's learning rate.",
+    "train/updates": "Optimizer steps so far.",
+    "train/skipped": "Updates in this step that were skipped for a non-finite gradient.",
+    "train/rows": "Rows that had a gradient and were computed.",
+    "train/tokens": "Tokens that the updates computed, after sharing and dropping.",
+    "train/entropy": "The mean over the computed rows' response tokens, as are the next four.",
+    "train/ppo_kl": "The pre-update log-prob less the current one.",
+    "train/pg_clipfrac": "The share of tokens that the ratio's clip stopped.",
+    "train/pg_clipfrac_lower": "The share of tokens that the dual clip stopped.",
+    "train/kl": "The KL estimate against the reference, where there is one.",
+    "time/step": "Wall seconds, without evaluating and saving.",
+    "time/rollout": "Of which generating and scoring,",
+    "time/update": "training,",
+    "time/push": "and sending the weights to the engines.",
+    "parallel/tp": "Read from Megatron's groups, as are the next four.",
+    "parallel/pp": "Pipeline stages.",
+    "parallel/cp": "Context-parallel ranks.",
+    "parallel/ep": "Expert-parallel ranks.",
+    "parallel/dp": "Data-parallel ranks.",
+    "eval/accuracy": "The share of held-out responses that are correct, from 0 to 1. A failed grading is not.",
+    "eval/reward": "Their mean reward.",
+    "eval/length": "Their mean length.",
+    "eval/truncated": "The share of them that were cut off.",
+    "eval/errors": "Those whose grader raised or died.",
+    "eval/timeouts": "Those whose grader ran out of time.",
+}
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self) -> list[Metrics]:
+        """Every whole line. A kill can leave half a line at the end."""
+        *lines, _ = self._path.read_text().split("\n") if self._path.exists() else [""]
+        return [json.loads(line) for line in lines]
+
+    def append(self, step: int, metrics: Metrics) -> None:
+        with self._path.open("a") as file:
+            file.write(_line({"step": step, **metrics}))
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint must never be on the disk before its step's line.
+
+    def extend(self, step: int, metrics: Metrics) -> None:
+        """Add to the line of `step`, which is the last or does not exist yet."""
+        lines = self.read()
+        last = lines.pop() if lines and lines[-1]["step"] == step else {"step": step}
+        self.rewrite([*lines, last | metrics])
+
+    def rewrite(self, lines: list[Metrics]) -> None:
+        with replacing(self._path) as file:
+            file.writelines(map(_line, lines))
+
+
+def _line(metrics: Metrics) -> str:
+    # JSON has no NaN.
+    return json.dumps({k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}) + "\n"

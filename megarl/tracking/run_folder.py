@@ -1,0 +1,113 @@
+"""A run's folder: what is where, the lock on it, and setting aside what a resumed run would repeat."""
+
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from megarl.errors import UserError
+from megarl.files import by_step, replacing, step_name
+from megarl.tracking.metrics import MetricsFile
+
+_HEADER = "# megarl run folder, format version "
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def metrics(self) -> MetricsFile:
+        return MetricsFile(self.path / "metrics.jsonl")
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts"
+
+    @property
+    def hf(self) -> Path:
+        return self.path / "hf"
+
+    def rollout(self, step: int) -> Path:
+        return self.rollouts / f"{step_name(step)}.jsonl"
+
+    def log(self, process: str) -> Path:
+        return self.path / "logs" / f"{process}.log"
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other runs out. The kernel holds the lock, so it ends with its process, however that ends."""
+        logs = self.path / "logs"
+        owner = logs / "owner.txt"
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+            held = FileLock(self.path / ".lock").acquire(timeout=2)
+        except Timeout as error:
+            who = owner.read_text().strip() if owner.exists() else "another process"
+            raise UserError(f"run.dir: {self.path} is in use by {who}. Wait, or choose another.") from error
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
+        with held:
+            owner.write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
+            yield
+
+    def check_version(self) -> None:
+        version = self._version()
+        if version is not None and version > FORMAT_VERSION:
+            raise UserError(
+                f"run.dir: {self.path} has format version {version}, and this megarl reads up to "
+                f"{FORMAT_VERSION}. Upgrade megarl."
+            )
+
+    def rewind(self, step: int | None, config_yaml: str) -> Path | None:
+        """Move all that came after the checkpoint of `step`, or all there is, to a new folder and return it."""
+        for partial in [*self.path.glob(".*.partial"), *self.path.glob("*/.*.partial")]:
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        config, last = self.path / "config.yaml", -1 if step is None else step
+        lines = self.metrics.read() if self._version() else []
+        later_lines = [line for line in lines if line["step"] > last]
+        numbered = by_step(self.checkpoints), by_step(self.snapshots), by_step(self.rollouts, ".jsonl")
+        later = [path for entries in numbered for number, path in entries.items() if number > last]
+        if self.hf.exists() and (step is None or later or later_lines):
+            later.append(self.hf)
+        if not self._version():  # Files of these names that megarl did not write.
+            later += [path for path in (config, self.path / "metrics.jsonl") if path.exists()]
+        aside = None
+        if later or later_lines:
+            aside = next(path for n in count(1) if not (path := self.path / "set-aside" / str(n)).exists())
+            aside.mkdir(parents=True)
+            if later_lines:
+                MetricsFile(aside / "metrics.jsonl").rewrite(later_lines)
+            if later_lines and config.exists():
+                shutil.copyfile(config, aside / config.name)
+            for path in later:
+                (aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                shutil.move(path, aside / path.relative_to(self.path))
+        with replacing(config) as file:
+            file.write(f"{_HEADER}{FORMAT_VERSION}\n{config_yaml}")
+        self.metrics.rewrite([line for line in lines if line["step"] <= last])
+        return aside
+
+    def _version(self) -> int | None:
+        """None where no run has started. A run whose config.yaml was edited or lost still has checkpoints."""
+        config = self.path / "config.yaml"
+        first_line = config.read_text(errors="replace").partition("\n")[0] if config.is_file() else ""
+        version = first_line.removeprefix(_HEADER)
+        if first_line.startswith(_HEADER) and version.isdigit():
+            return int(version)
+        return 1 if by_step(self.checkpoints) else None

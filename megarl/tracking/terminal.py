@@ -1,0 +1,78 @@
+"""What a run shows: a line for each step and, on a real terminal, a live bar."""
+
+import time
+from datetime import timedelta
+from typing import Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from megarl.records import Event, Metrics, Notice, Phase, StepDone
+
+_FIGURES = {
+    "reward/mean": "reward {:.3f}",
+    "rollout/length": "length {:.0f}",
+    "train/entropy": "entropy {:.2f}",
+    "train/grad_norm": "grad {:.3g}",
+    "rollout/logprob_gap": "gap {:.0e}",
+    "time/step": "{:.1f} s",
+}
+_TROUBLES = {
+    "reward/errors": "reward errors",
+    "reward/timeouts": "reward time-outs",
+    "train/skipped": "non-finite gradients",
+    "eval/errors": "reward errors in evaluation",
+    "eval/timeouts": "reward time-outs in evaluation",
+}
+
+
+class Terminal:
+    def __init__(self, file: TextIO) -> None:
+        self._console = Console(file=file, highlight=False, markup=False, soft_wrap=True)
+        columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+        self._progress = Progress(
+            *columns,
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+        self._bar = self._progress.add_task("starting", total=None)
+        self._first: tuple[int, float] | None = None  # When the first step of this process began.
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Notice(text, warning):
+                self._console.print(f"warning: {text}" if warning else text, style="yellow" if warning else None)
+            case Phase(name, done, steps):
+                self._progress.update(self._bar, description=f"{name:<10}", completed=done, total=steps)
+                if name == "rollout" and self._first is None:
+                    self._first = done, time.monotonic()
+            case StepDone(step, steps, metrics):
+                self._show_step(step, steps, metrics)
+
+    def _show_step(self, step: int, steps: int, metrics: Metrics) -> None:
+        label = f"step {step:>{len(str(steps))}}/{steps}"
+        figures = [text.format(metrics[name]) for name, text in _FIGURES.items() if name in metrics]
+        if figures and self._first and step < steps:
+            done, since = self._first
+            left = (time.monotonic() - since) / (step - done) * (steps - step)
+            figures.append(f"{timedelta(seconds=round(left))} left")
+        if figures:
+            self._console.print("  ".join([label, *figures]))
+        if "eval/accuracy" in metrics:
+            self._console.print(f"{label}  held-out accuracy {metrics['eval/accuracy']:.1%}", style="bold")
+        troubles = [f"{metrics[name]:.0f} {text}" for name, text in _TROUBLES.items() if metrics.get(name)]
+        if troubles:
+            self.show(Notice(f"step {step}: {', '.join(troubles)}", warning=True))

@@ -1,0 +1,1 @@
+"""What every Megatron rank does: packing, passes, updates, checkpoints and the weight push."""

@@ -1,0 +1,85 @@
+"""Saving and loading Megatron distributed checkpoints."""
+
+from dataclasses import asdict
+from typing import Any
+
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
+
+from megarl.config.show import public_tree
+from megarl.files import step_name
+from megarl.job import Job, Resume, RunState
+from megarl.models.manifest import write_manifest
+from megarl.models.megatron_files import MegatronReader
+from megarl.records import Metrics
+from megarl.trainer.collectives import on_lead
+from megarl.trainer.saving import shared_folder
+from megarl.trainer.trainer import Trainer
+
+
+def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metrics) -> None:
+    optimizer_format = job.config.checkpoint.optimizer_format
+    run = {
+        "state": asdict(state),
+        "optimizer_format": optimizer_format,
+        "layout": asdict(job.layout),
+        "dtype": job.dtype,
+        "inputs": job.inputs,
+        "metrics": {name: value for name, value in metrics.items() if value == value},  # JSON has no NaN.
+        "config": public_tree(job.config),
+    }
+    with shared_folder(job.folder.checkpoints / step_name(state.step)) as folder:
+        with trainer.optimizer.state_on_device(changes=False):
+            weights = _weights(trainer)
+            optimizer = _optimizer_state(trainer, weights, optimizer_format, is_loading=False)
+            dist_checkpointing.save({"model": weights, "optimizer": optimizer}, str(folder))
+        on_lead(lambda: job.model.copy_companions(folder, job.dtype))
+        on_lead(lambda: write_manifest(folder, run))
+
+
+def load_optimizer(trainer: Trainer, resume: Resume) -> None:
+    """The weights are not loaded here: the policy was built from the checkpoint's folder."""
+    MegatronReader(resume.folder.path, resume.folder.architecture).check_runs_no_code()
+    with trainer.optimizer.state_on_device(changes=True):
+        wanted = _optimizer_state(trainer, _weights(trainer), resume.optimizer_format, is_loading=True)
+        loaded = dist_checkpointing.load({"optimizer": wanted}, str(resume.folder.path))["optimizer"]
+        for number, part in enumerate(trainer.optimizer.parts):
+            if resume.optimizer_format == "reshardable":
+                part.load_parameter_state_from_fully_reshardable(loaded[number])
+            else:
+                part.load_parameter_state_from_dp_reshardable(loaded[number])
+    trainer.optimizer.set_updates(resume.state.updates)
+
+
+def _metadata() -> dict[str, Any]:
+    return {
+        "checkpoint_version": 3.1,
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+        "distrib_optim_fully_reshardable_mem_efficient": True,  # On saving, only one replica gathers.
+    }
+
+
+def _weights(trainer: Trainer) -> dict[int, dict[str, Any]]:
+    """Without the modules' `_extra_state`, which is empty here and differs between layer specs."""
+    states = (chunk.sharded_state_dict(metadata=_metadata()) for chunk in trainer.policy.chunks)
+    return {
+        number: {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+        for number, state in enumerate(states)
+    }
+
+
+def _optimizer_state(trainer: Trainer, weights: Any, optimizer_format: str, is_loading: bool) -> dict[int, Any]:
+    """Only the tensors. Megatron's whole state dict ties a checkpoint to its expert layout, restores a stale
+    learning rate, and makes torch's AdamW share one step counter, which silently breaks bias correction.
+    """
+    states = {}
+    for number, part in enumerate(trainer.optimizer.parts):
+        if optimizer_format == "reshardable":
+            state = part.sharded_param_state_fully_reshardable(weights, is_loading, _metadata())
+        else:
+            state = part.sharded_param_state_dp_reshardable(weights, is_loading, _metadata())
+            # The dense and the expert optimizer would otherwise use the same keys.
+            add_prefix_for_sharding(state, f"optimizer.part_{number}.")
+        if state is not None:
+            states[number] = state
+    return states

@@ -1,0 +1,50 @@
+"""The policy's weights in Hugging Face form, one tensor at a time, on one rank of each pipeline stage."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megarl.models.megatron_model import Model
+from megarl.models.weight_table import Weight, weight_table
+from megarl.models.weights import join_shards, to_hf
+
+
+def is_stage_lead() -> bool:
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    return bool(parallel_state.get_tensor_model_parallel_rank() == replica == 0)
+
+
+def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """Every rank must run this to its end. Only stage leads are given anything."""
+    experts = {(w.layer, w.expert, w.name): w for w in weight_table(model.architecture) if w.expert is not None}
+    for weight, parameter in model.parameters():
+        if getattr(parameter, "shared", False):  # The last stage's copy of a tied embedding.
+            continue
+        whole: list[tuple[Weight, Tensor]] = []
+        if weight.expert is not None and model.architecture.experts:
+            if parallel_state.get_expert_data_parallel_rank() == 0:
+                per_rank = model.architecture.experts.count // model.layout.ep
+                tensors = _gather(parameter.data, parallel_state.get_expert_model_parallel_group())
+                for rank, tensor in enumerate(tensors):
+                    whole.append((experts[weight.layer, weight.expert + rank * per_rank, weight.name], tensor))
+        elif weight.split == "none":
+            whole = [(weight, parameter.data)]
+        elif parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+            shards = _gather(parameter.data, parallel_state.get_tensor_model_parallel_group())
+            whole = [(weight, join_shards(weight, shards))] if shards else []
+        if is_stage_lead():
+            for entry, tensor in whole:
+                yield from to_hf(entry, tensor)
+
+
+def _gather(tensor: Tensor, group: Any) -> list[Tensor]:
+    """Every rank's tensor on the group's first rank, and nothing on the others."""
+    if group.size() == 1:
+        return [tensor]
+    tensors = [torch.empty_like(tensor) for _ in range(group.size())] if group.rank() == 0 else None
+    dist.gather(tensor, tensors, dist.get_global_rank(group, 0), group)
+    return tensors or []

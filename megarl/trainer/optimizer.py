@@ -1,0 +1,90 @@
+"""Megatron's DDP and distributed AdamW around a model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
+
+from megarl.config.schema import OptimConfig
+from megarl.models.megatron_model import Model
+from megarl.trainer.offload import Offloaded
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    """Build it after the weights are loaded: it takes its float32 master copy from them."""
+
+    def __init__(self, model: Model, config: OptimConfig, offload: bool) -> None:
+        self._clip = config.clip_grad
+        ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.modules = [DistributedDataParallel(model.config, ddp, chunk) for chunk in model.chunks]
+        # Losses already carry the mini-batch's denominator, so Megatron's division by tokens is left out.
+        model.config.finalize_model_grads_func = lambda modules, _, **options: finalize_model_grads(
+            modules, None, **options
+        )
+        megatron_config = OptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.beta1,
+            adam_beta2=config.beta2,
+            adam_eps=config.eps,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        # No overrides: Megatron's would exempt norms and biases from weight decay, and torch's AdamW does not.
+        self._megatron = get_megatron_optimizer(megatron_config, self.modules, config_overrides={})
+        self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
+        for adam, _, parameter in self._parameters():
+            adam.state[parameter].update({name: torch.zeros_like(parameter) for name in _MOMENTS})
+        self.set_updates(0)
+        self._state = Offloaded(self._own_tensors(model.config.bf16) if offload else [])
+
+    def set_updates(self, updates: int) -> None:
+        """Adam's step count. torch's AdamW keeps one for each parameter, and advances each."""
+        for adam, group, parameter in self._parameters():
+            if isinstance(adam, torch.optim.AdamW):
+                group["fused"] = True
+                adam.state[parameter]["step"] = torch.tensor(float(updates), device=parameter.device)
+            else:  # Transformer Engine's or apex's.
+                group["step"] = updates
+
+    def state_on_device(self, changes: bool) -> Any:
+        return self._state.on_device(changes)
+
+    def zero_grad(self) -> None:
+        for module in self.modules:
+            module.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self, rate: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
+        with self.state_on_device(changes=True):
+            self._megatron.prepare_grads()
+            norm = self._megatron.get_grad_norm()
+            if math.isfinite(norm):
+                if self._clip is not None and (parameters := [p for *_, p in self._parameters()]):
+                    clip_grad_by_total_norm_fp32(parameters, self._clip, norm)
+                for _, group, _ in self._parameters():
+                    group["lr"] = rate
+                self._megatron.step_with_ready_grads()
+        return float(norm)
+
+    def _parameters(self) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], Tensor]]:
+        for adam in (part.optimizer for part in self.parts):
+            for group in adam.param_groups:
+                for parameter in group["params"]:
+                    yield adam, group, parameter
+
+    def _own_tensors(self, has_master_copy: bool) -> Iterator[Tensor]:
+        for adam, _, parameter in self._parameters():
+            yield from (adam.state[parameter][name] for name in _MOMENTS)
+            if has_master_copy:  # In float32 it is a view of the model's own weights.
+                yield parameter

@@ -1,0 +1,90 @@
+"""Micro-batches through Megatron's pipeline schedules, forward only or with their gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megarl.models.megatron_model import Model
+from megarl.trainer.head import Head
+from megarl.trainer.microbatch import MicroBatch
+
+# From a micro-batch, its log-probs and its entropies, to its share of the mini-batch's loss.
+Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Passes:
+    model: Model
+    head: Head
+    entropy_grad: bool = False
+
+    @torch.no_grad()
+    def logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Each micro-batch's [rows, longest response] on the last stage; nothing on the others."""
+
+        def finish(_: MicroBatch, output: Tensor, non_loss_data: bool) -> Tensor:
+            return output[0]
+
+        return self._run(self.model.chunks, batches, finish, forward_only=True)
+
+    def backward(self, modules: list[Any], batches: Sequence[MicroBatch], loss: Loss) -> None:
+        """Accumulate and reduce the gradients of `modules`, which are the chunks in Megatron's DDP."""
+
+        def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            # Only the three-part form, with a token count, keeps Megatron from rescaling the loss.
+            tokens = torch.tensor(len(batch.predictions.mine), dtype=torch.int)
+            return loss(batch, output[0], output[1]), tokens, {}
+
+        self._run(modules, batches, finish, forward_only=False)
+
+    def _run(
+        self, modules: list[Any], batches: Sequence[MicroBatch], finish: Callable[..., Any], forward_only: bool
+    ) -> list[Any]:
+        def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
+            batch = next(remaining)
+            predict = partial(self._predict, batch)
+            output = module(batch.tokens, None, None, packed_seq_params=batch.attention, output_processor=predict)
+            return output, partial(finish, batch)
+
+        if not batches:
+            return []
+        results: list[Any] = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches) for _ in modules],
+            model=modules,
+            num_microbatches=len(batches),
+            seq_length=self.model.layout.token_multiple,  # Unused: stages tell each other their shapes.
+            micro_batch_size=1,
+            forward_only=forward_only,
+            collect_non_loss_data=forward_only,
+        )
+        return results
+
+    def _predict(
+        self, batch: MicroBatch, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+    ) -> Tensor:
+        """[2, rows, longest response]: log-probs and entropies, whole on every rank of the last stage."""
+        layout, predictions = self.model.layout, batch.predictions
+        # The backward pass of either mapping sums the vocabulary shards' gradients.
+        if layout.sequence_parallel:
+            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
+        hidden = hidden_states.squeeze(1).index_select(0, predictions.positions)
+        if not layout.sequence_parallel:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        weight = output_layer.weight if output_weight is None else output_weight
+        logprobs, entropy = self.head(hidden, weight, predictions.targets)
+        values = torch.stack([logprobs, entropy if self.entropy_grad else entropy.detach()])
+        if layout.cp > 1:
+            # Each rank then computes the whole loss, and its gradient reaches only the rank's own tokens.
+            values = values.new_zeros(2, predictions.count).index_copy(1, predictions.mine, values)
+            group = parallel_state.get_context_parallel_group()
+            values = tensor_parallel.reduce_from_tensor_model_parallel_region(values, group=group)
+        slots = predictions.of_slot
+        return F.pad(values, (0, 1)).index_select(1, slots.flatten()).view(2, *slots.shape)

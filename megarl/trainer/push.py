@@ -1,0 +1,73 @@
+"""Sending the policy's weights to the engines, in bounded buckets."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megarl.errors import RunError
+from megarl.job import Job
+from megarl.models.hf_files import buckets
+from megarl.models.megatron_model import Model
+from megarl.records import TensorSpec
+from megarl.rollout.weight_group import WeightGroupHost, broadcast
+from megarl.trainer.collectives import on_lead
+from megarl.trainer.gather import is_stage_lead, stage_tensors
+
+if TYPE_CHECKING:  # Replay runs without Ray.
+    from megarl.rollout.client import RolloutClient
+
+
+class WeightPush:
+    """The lead of each pipeline stage forms a process group with all the servers, and broadcasts over it."""
+
+    def __init__(self, job: Job, policy: Model, client: "RolloutClient") -> None:
+        self._policy, self._client, self._dtype = policy, client, job.dtype
+        self._bucket_bytes = job.config.rollout.bucket_mb * 2**20
+        self._name = f"stage-{parallel_state.get_pipeline_model_parallel_rank()}"
+        self._group = None
+        client.result(client.ask("wait_for_servers"))
+        if is_stage_lead():
+            host = WeightGroupHost(self._name, 1 + job.config.rollout.servers, job.on_gpu)
+            joined = client.ask("join_group", host.address)
+            self._group = host.join()
+            client.result(joined)
+
+    def push(self, version: int) -> None:
+        self._all_servers("begin_update")
+        self._send_all(version)
+        self._all_servers("end_update")
+
+    def push_verified(self, version: int, servers_match: bool) -> None:
+        """The first push. SGLang reports success for a name that it does not know, so its word is not taken.
+
+        The servers' weights are overwritten with noise, and the push must bring back every byte. Where
+        they were loaded from the policy's own files, that also checks our tensors against their loader's.
+        """
+        if not servers_match:
+            self.push(version)
+        before = self._all_servers("checksums")
+        self._all_servers("scramble")
+        self.push(version)
+        after = self._all_servers("checksums")
+        wrong = sorted({name for old, new in zip(before, after, strict=True) for name in old if old[name] != new[name]})
+        if wrong or not all(before):
+            raise RunError(
+                f"The weight push did not reach {len(wrong)} of the servers' tensors, or changed them: "
+                f"{', '.join(wrong[:5])}. Sampling would use wrong weights. Is this the pinned SGLang version?"
+            )
+
+    def _all_servers(self, method: str) -> list[dict[str, str]]:
+        results: list[dict[str, str]] = on_lead(lambda: self._client.result(self._client.ask("each_server", method)))
+        return results
+
+    def _send_all(self, version: int) -> None:
+        for bucket in buckets(stage_tensors(self._policy), self._bucket_bytes):
+            specs = [TensorSpec(name, tuple(tensor.shape), self._dtype) for name, tensor in bucket.items()]
+            flat = torch.cat([tensor.flatten() for tensor in bucket.values()]).view(torch.uint8)
+            received = self._client.ask("receive", self._name, specs, version)
+            broadcast(self._group, flat, check=partial(self._client.raise_if_failed, received))
+            self._client.result(received)
+        dist.barrier()  # The update ends only when every stage has sent its part.

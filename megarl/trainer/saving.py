@@ -1,0 +1,56 @@
+"""Folders that all ranks write together, and that appear whole or not at all."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megarl.errors import RunError
+from megarl.files import explain_write_error, partial_path, publish, remove_folder
+from megarl.job import Job
+from megarl.models.hf_files import Shard, finish_shards, write_shards
+from megarl.models.megatron_model import Model
+from megarl.trainer.collectives import gather_all, is_lead, on_lead, together
+from megarl.trainer.gather import stage_tensors
+
+
+@contextmanager
+def shared_folder(path: Path) -> Iterator[Path]:
+    """A new folder that replaces `path` when the block ends. A failed write removes it and raises RunError."""
+    partial = partial_path(path)
+
+    def finish() -> None:
+        remove_folder(path)
+        publish(partial, path)
+
+    try:
+        on_lead(lambda: partial.mkdir(parents=True))
+        yield partial
+        on_lead(finish)
+    except (CheckpointException, RunError) as error:
+        if is_lead():
+            shutil.rmtree(partial, ignore_errors=True)
+        dist.barrier()
+        causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+        raise RunError(f"{explain_write_error(path, causes[0])} Earlier checkpoints are untouched.") from error
+
+
+def export_hf(job: Job, policy: Model, path: Path) -> None:
+    """Write the policy as a Hugging Face folder. Each stage's lead writes its own shards."""
+
+    def write(folder: Path) -> list[Shard]:
+        tensors = stage_tensors(policy)
+        try:
+            return write_shards(folder, tensors, dist.get_rank())
+        except OSError:
+            deque(tensors, maxlen=0)  # The other ranks are still sending their parts.
+            raise
+
+    with shared_folder(path) as folder:
+        shards = [shard for written in gather_all(together(lambda: write(folder))) for shard in written]
+        on_lead(lambda: finish_shards(folder, shards))
+        on_lead(lambda: job.model.copy_companions(folder, job.dtype))

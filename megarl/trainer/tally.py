@@ -1,0 +1,46 @@
+"""A step's training metrics, summed on the device and combined across ranks once."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megarl.records import Metrics
+from megarl.trainer.collectives import gather_all
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.norms: list[float] = []
+        self._sums: dict[str, Any] = defaultdict(int, {"train/loss": 0, "train/rows": 0, "train/tokens": 0})
+        self._counts: dict[str, Any] = defaultdict(int)
+
+    def add(self, name: str, value: Tensor | int) -> None:
+        self._sums[name] += value.detach() if isinstance(value, Tensor) else value
+
+    def add_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
+        self.add(name, values.float().where(mask, 0).sum())
+        self._counts[name] += mask.sum()
+
+    def combine(self) -> Metrics:
+        """Every rank calls this, and gets the same."""
+        # The tensor- and context-parallel ranks of a replica all hold the same figures.
+        is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
+        mine = {name: (float(total), int(self._counts[name])) for name, total in self._sums.items()}
+        ranks = gather_all(mine if is_first else {})
+        metrics = {}
+        for name in dict.fromkeys(name for figures in ranks for name in figures):
+            total, count = (sum(figures[name][n] for figures in ranks if name in figures) for n in (0, 1))
+            metrics[name] = total / count if count else total
+        finite = [norm for norm in self.norms if math.isfinite(norm)]
+        metrics["train/grad_norm"] = sum(finite) / len(finite) if finite else math.nan
+        metrics["train/skipped"] = len(self.norms) - len(finite)
+        return metrics | {
+            "parallel/tp": parallel_state.get_tensor_model_parallel_world_size(),
+            "parallel/pp": parallel_state.get_pipeline_model_parallel_world_size(),
+            "parallel/cp": parallel_state.get_context_parallel_world_size(),
+            "parallel/ep": parallel_state.get_expert_model_parallel_world_size(),
+            "parallel/dp": parallel_state.get_data_parallel_world_size(),
+        }
