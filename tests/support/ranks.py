@@ -1,0 +1,80 @@
+"""Real gloo ranks for tests, forked from one process that has paid for the imports."""
+
+import multiprocessing
+import multiprocessing.connection
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from megarl.config.load import load_config
+from megarl.errors import MegarlError
+from megarl.launch.preflight import prepare_job
+from megarl.launch.rank import join_ranks, run_rank
+from megarl.launch.resume import with_resume
+from megarl.stop import StopRequest
+from megarl.trainer.collectives import on_lead
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def run_ranks(count, function, *arguments, seconds=240):
+    """Each rank's result. A MegarlError is raised again here, provided that every rank met it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks = [_CONTEXT.Process(target=_main, args=(scratch, n, count, function, arguments)) for n in range(count)]
+        deadline = time.monotonic() + seconds
+        try:
+            for rank in ranks:
+                rank.start()
+            while alive := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+                assert time.monotonic() < deadline, "the ranks hang"
+                multiprocessing.connection.wait(alive, timeout=1)
+                assert not any(rank.exitcode for rank in ranks), _crashes(scratch)
+            assert not any(rank.exitcode for rank in ranks), _crashes(scratch)
+        finally:
+            for rank in ranks:
+                rank.kill()
+        results = [pickle.loads(Path(scratch, f"{n}.result").read_bytes()) for n in range(count)]
+    if all(isinstance(result, MegarlError) for result in results):
+        raise results[0]
+    assert not any(isinstance(result, MegarlError) for result in results), results
+    return results
+
+
+def make_config(folder, settings):
+    (folder / "empty.yaml").touch()
+    defaults = {"run.dir": folder / "run", "cluster.gpus_per_node": 0}
+    return load_config(folder / "empty.yaml", [f"{key}={value}" for key, value in (defaults | settings).items()])
+
+
+def replay(config, ranks=1, inject=None):
+    """Run the real loop on saved rollouts, and return its events. `inject(stop)` first runs on each rank."""
+    return run_ranks(ranks, _replay, config, ranks, inject)[0]
+
+
+def _replay(config, ranks, inject):
+    events, stop = [], StopRequest(is_deferred=True)
+    if inject:
+        inject(stop)
+    job = on_lead(lambda: with_resume(prepare_job(config, (ranks, 1)), events.append))
+    job.folder.path.mkdir(exist_ok=True)
+    run_rank(job, 0, None, stop, events.append)
+    return events
+
+
+def _main(scratch, rank, count, function, arguments):
+    try:
+        join_ranks(False, rank, 3, init_method=f"file://{scratch}/store", rank=rank, world_size=count)
+        result = function(*arguments)
+    except MegarlError as error:
+        result = error
+    except BaseException:
+        Path(scratch, f"{rank}.crash").write_text(traceback.format_exc())
+        raise
+    Path(scratch, f"{rank}.result").write_bytes(pickle.dumps(result))
+
+
+def _crashes(scratch):
+    return "\n".join(path.read_text() for path in Path(scratch).glob("*.crash"))
