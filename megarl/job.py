@@ -1,7 +1,7 @@
 """A checked run: the config, with all that was worked out before anything started. Imports no torch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class RunState:
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "RunState":
         ledger = Ledger(**state["ledger"] | {"pending": tuple(state["ledger"]["pending"])})
-        return cls(**state | {"ledger": ledger})
+        return replace(cls(**state), ledger=ledger)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Loop:
         if self._push:
             self._push.push_verified(job.state.step, servers_match=not job.resume and not job.model.is_megatron)
         # Only now, with nothing left to refuse, does the run touch what its folder holds.
-        if aside := on_lead(lambda: job.folder.rewind(job.resume and job.state.step, to_yaml(job.config))):
+        if aside := on_lead(lambda: job.folder.rewind(job.state.step or None, to_yaml(job.config))):
             report(Notice(f"what the folder held past step {job.state.step} is now in {aside}"))
         self._metrics: Metrics = on_lead(lambda: (job.folder.metrics.read() or [{}])[-1])
         self._keeper = Keeper(job, self._trainer, report)

@@ -69,6 +69,7 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = tree[section][name]
         is_list_of_files = isinstance(value, list) and list[str] in alternatives(setting.type)
         if not takes_text or text == "null" or is_list_of_files or text[:1] in ("'", '"'):
+            check_keys(tree)
             return tree
     except yaml.YAMLError as error:
         if not takes_text:

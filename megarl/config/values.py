@@ -26,6 +26,8 @@ def unknown_key(key: str) -> UserError:
     if key in SECTIONS:
         example = next(name for name in SETTINGS if name.startswith(f"{key}."))
         return UserError(f"{key} is a section, not a value. Set a key inside it, such as {example}.")
+    if key in SETTINGS:
+        return UserError(f"In a file, {key} is written nested: `{key.replace('.', ': {')}: ...}}`.")
     same_leaf = [name for name in SETTINGS if name.split(".")[1] == key.split(".")[-1]]
     choices = same_leaf or (SETTINGS if "." in key else [*SECTIONS, *SETTINGS])
     return UserError(f"Unknown key {key}. Did you mean {nearest(key, choices)}?")
@@ -35,9 +37,12 @@ def check_keys(tree: dict[Any, Any]) -> None:
     for section, values in tree.items():
         if not isinstance(values, dict) or (not values and section not in SECTIONS):
             raise unknown_key(str(section))
-        for name in values:
-            if f"{section}.{name}" not in SETTINGS:
-                raise unknown_key(f"{section}.{name}")
+        for name, value in values.items():
+            if (key := f"{section}.{name}") not in SETTINGS:
+                raise unknown_key(key)
+            # OmegaConf cannot merge a list with a mapping, and would not say where they met.
+            if isinstance(value, list if get_origin(SETTINGS[key].type) is dict else dict):
+                _checked(key, value)
 
 
 def build_config(tree: dict[str, dict[str, Any]]) -> Config:

@@ -46,7 +46,7 @@ def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
         if (config.data.max_prompt_tokens or 0) >= architecture.context:
             raise UserError(f"data.max_prompt_tokens can be at most {architecture.context - 1} for this model.")
         layout = plan_layout(config.parallel, architecture, ranks, bool(gpus))
-        _check_host_memory(config, architecture, layout)
+        check_host_memory(config, architecture, layout)
         return layout
 
     model = open_model(config.model.path, "model.path", check=layout_for)
@@ -104,7 +104,7 @@ def _check_engine(job: Job) -> None:
             raise UserError(f"rollout.server_args.{name} cannot be set: the weight push relies on its value.")
 
 
-def _check_host_memory(config: Config, model: Architecture, layout: Layout) -> None:
+def check_host_memory(config: Config, model: Architecture, layout: Layout) -> None:
     """To load a reshardable optimizer, every replica holds its part of the model's state whole, on the host."""
     if config.checkpoint.optimizer_format != "reshardable":
         return

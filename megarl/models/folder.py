@@ -51,7 +51,7 @@ class ModelFolder:
         ids = {
             i for value in [*values, tokenizer.eos_token_id] for i in (value if isinstance(value, list) else [value])
         }
-        return tuple(sorted(ids - {None}))
+        return tuple(sorted(i for i in ids if i is not None))
 
     def copy_companions(self, destination: Path, dtype: str | None) -> None:
         """Copy all but the weights. config.json keeps its own spelling, which older readers need."""

@@ -87,7 +87,7 @@ class Coordinator:
         if kind not in self._latest or self._latest[kind][0] != step:
             self._latest[kind] = step, asyncio.ensure_future(work())
         result: asyncio.Future[T] = self._latest[kind][1]
-        abandoned = asyncio.ensure_future(self._abandoned.wait())
+        abandoned: asyncio.Future[Any] = asyncio.ensure_future(self._abandoned.wait())
         await asyncio.wait([result, abandoned], return_when=asyncio.FIRST_COMPLETED)
         abandoned.cancel()
         if self._abandoned.is_set():

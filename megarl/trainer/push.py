@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from megarl.errors import RunError
 from megarl.job import Job
 from megarl.models.hf_files import buckets
 from megarl.models.megatron_model import Model
 from megarl.records import TensorSpec
+from megarl.rollout.push_check import verify_push
 from megarl.rollout.weight_group import WeightGroupHost, broadcast
 from megarl.trainer.collectives import on_lead
 from megarl.trainer.gather import is_stage_lead, stage_tensors
@@ -41,23 +41,10 @@ class WeightPush:
         self._all_servers("end_update")
 
     def push_verified(self, version: int, servers_match: bool) -> None:
-        """The first push. SGLang reports success for a name that it does not know, so its word is not taken.
-
-        The servers' weights are overwritten with noise, and the push must bring back every byte. Where
-        they were loaded from the policy's own files, that also checks our tensors against their loader's.
-        """
+        """The first push. `servers_match`: they loaded the very files that the policy did."""
         if not servers_match:
             self.push(version)
-        before = self._all_servers("checksums")
-        self._all_servers("scramble")
-        self.push(version)
-        after = self._all_servers("checksums")
-        wrong = sorted({name for old, new in zip(before, after, strict=True) for name in old if old[name] != new[name]})
-        if wrong or not all(before):
-            raise RunError(
-                f"The weight push did not reach {len(wrong)} of the servers' tensors, or changed them: "
-                f"{', '.join(wrong[:5])}. Sampling would use wrong weights. Is this the pinned SGLang version?"
-            )
+        verify_push(self._all_servers, partial(self.push, version))
 
     def _all_servers(self, method: str) -> list[dict[str, str]]:
         results: list[dict[str, str]] = on_lead(lambda: self._client.result(self._client.ask("each_server", method)))

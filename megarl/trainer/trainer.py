@@ -64,7 +64,7 @@ class Trainer:
         rows, size = np.arange(len(index)), self._config.train.minibatch_rows or max(len(index), 1)
         has_tokens = index.output_length > 0
         live = rows[has_tokens & ((advantages != 0) | needs_every_row(algorithm))]
-        minibatches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        minibatches: list[Ints] = [rows[start : start + size] for start in range(0, len(rows), size)]
         step = Annotated(rollout, advantages, minibatches, live, Tally())
 
         # The first mini-batch meets unchanged weights, so its own forward pass gives its old log-probs.

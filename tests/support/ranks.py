@@ -51,10 +51,10 @@ def make_config(folder, settings):
 
 def replay(config, ranks=1, inject=None):
     """Run the real loop on saved rollouts, and return its events. `inject(stop)` first runs on each rank."""
-    return run_ranks(ranks, _replay, config, ranks, inject)[0]
+    return run_ranks(ranks, replay_on_this_rank, config, ranks, inject)[0]
 
 
-def _replay(config, ranks, inject):
+def replay_on_this_rank(config, ranks, inject):
     events, stop = [], StopRequest(is_deferred=True)
     if inject:
         inject(stop)

@@ -83,7 +83,7 @@ def ragged_rows(seed):
     for _ in range(3):  # A constant group, whose mean is not exactly its reward in floating point.
         add(4, system, ids(1, 6), 0.1)
     for episode, turns in enumerate([3, 1]):  # Each turn's prompt extends the turn before.
-        history = system + [7, 8]
+        history = [*system, 7, 8]
         for _ in range(turns):
             add(5, history, ids(2, 6), float(episode), episode=episode)
             history = history + rows[-1]["output_ids"] + ids(1, 9)

@@ -1,0 +1,131 @@
+"""Loading configs."""
+
+import pytest
+import yaml
+
+from megarl import UserError, load_config
+from megarl.config.show import to_yaml
+from tests.support.commands import megarl
+
+MINIMAL = "model: {path: m}\ndata: {train: t.jsonl}\n"
+
+
+@pytest.fixture
+def conf(tmp_path):
+    (tmp_path / "mine.yaml").write_text(MINIMAL)
+    return tmp_path / "mine.yaml"
+
+
+def test_the_fixed_keys_have_their_defaults(conf):
+    printed = yaml.safe_load(megarl("train", conf, "--dry-run"))
+    fixed = {
+        "algorithm": {
+            "name": "grpo",
+            "std": "sample",
+            "clip_low": 0.2,
+            "clip_high": 0.2,
+            "dual_clip": None,
+            "kl_coef": 0,
+        },
+        "rollout": {"engine": "auto", "prompts": 8, "samples": 8, "max_new_tokens": 512, "ignore_eos": False}
+        | {"deterministic": "auto", "max_staleness": 0, "replay": None},
+        "reward": {"path": None},
+        "train": {"minibatch_rows": None, "max_tokens": 8192, "share_prefixes": True},
+        "optim": {"lr": 1e-6, "weight_decay": 0.01},
+        "parallel": {"tp": 1, "pp": 1, "cp": 1, "ep": 1},
+        "cluster": {"nodes": 1, "gpus_per_node": "auto", "colocate": True},
+        "run": {"dir": "runs/mine", "seed": 0, "save_minutes": 30, "save_rollouts": False},
+    }
+    assert {section: {key: printed[section][key] for key in keys} for section, keys in fixed.items()} == fixed
+
+
+def test_extends_environment_and_overrides_apply_in_order(tmp_path, monkeypatch):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "bases/root.yaml").write_text(MINIMAL + "optim: {lr: 1, eps: 1, beta1: 0.1}")
+    (tmp_path / "bases/middle.yaml").write_text("extends: root.yaml\noptim: {lr: 2, eps: 2}\neval:")
+    (tmp_path / "top.yaml").write_text(
+        "extends: [bases/middle.yaml]\noptim: {lr: 3}\nrollout:\n  prompts: ${oc.env:P}\n  samples: ${oc.env:UNSET,5}\n"
+        "  deterministic: ${oc.env:D}\nrun:\n  dir: runs/seed-${run.seed}"
+    )
+    monkeypatch.setenv("P", "32")
+    monkeypatch.setenv("D", "False")
+    config = load_config(tmp_path / "top.yaml", ["optim.lr=4e-6", "run.seed=7"])
+    assert (config.optim.lr, config.optim.eps, config.optim.beta1) == (4e-6, 2, 0.1)
+    assert (config.rollout.prompts, config.rollout.samples, config.rollout.deterministic) == (32, 5, False)
+    assert config.run.dir == "runs/seed-7"
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("data.template", "Q: {prompt}", "Q: {prompt}"),
+        ("data.template", "{prompt} \\boxed{}", "{prompt} \\boxed{}"),
+        ("data.template", '"{prompt}\\nA:"', "{prompt}\nA:"),
+        ("run.dir", "007", "007"),
+        ("data.eval", "[a.jsonl,b.jsonl]", ["a.jsonl", "b.jsonl"]),
+        ("data.eval", "null", None),
+        ("rollout.server_args", "{page_size: 2}", {"page_size": 2}),
+    ],
+)
+def test_override_values(key, text, value, conf):
+    section, name = key.split(".")
+    assert getattr(getattr(load_config(conf, [f"{key}={text}"]), section), name) == value
+
+
+def test_the_printed_config_loads_as_itself_but_for_secrets(conf):
+    config = load_config(conf, ["reward.path=r.py", "reward.kwargs.max_tokens=3", "data.template=a\n{prompt}: b"])
+    conf.write_text(to_yaml(config))
+    assert load_config(conf) == config
+    secret = to_yaml(load_config(conf, ["reward.kwargs.judge.api_key=hunter2", "reward.kwargs.HF_TOKEN=hunter2"]))
+    assert "hunter2" not in secret and "max_tokens: 3" in secret
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.sampels=2", "Unknown key rollout.sampels. Did you mean rollout.samples"),
+        ("train.lr=1", "Did you mean optim.lr"),
+        ("lr=1", "Did you mean optim.lr"),
+        ("optim.lr.x=1", "Unknown key optim.lr.x"),
+        ("optim=1", "optim is a section"),
+        ("optim.lr", "key=value"),
+        ("optim.lr=fast", "optim.lr must be a number, not 'fast'"),
+        ("optim.lr=.nan", "optim.lr must be a number"),
+        ("optim.lr=[1", "optim.lr"),
+        ("optim.lr={a: 1}", "optim.lr"),
+        ("rollout.samples=0", "rollout.samples must be at least 1"),
+        ("rollout.samples=2.5", "rollout.samples must be a whole number"),
+        ("rollout.samples=true", "rollout.samples must be a whole number"),
+        ("rollout.temperature=0", "rollout.temperature must be above 0"),
+        ("rollout.engine=sglnag", "rollout.engine must be auto, sglang or local.*Did you mean sglang"),
+        ("rollout.deterministic=2", "true, false or auto"),
+        ("reward.kwargs=[1]", "reward.kwargs"),
+        ("rollout.max_staleness=1", "Set it to 0"),
+        ("data.template=no place", "must contain {prompt}"),
+        ("data.train=null", "data.train is required"),
+        ("model.path=", "model.path is required"),
+        ("model.path=${oc.env:MEGARL_UNSET}", "model.path.*MEGARL_UNSET"),
+    ],
+)
+def test_wrong_overrides(override, message, conf):
+    with pytest.raises(UserError, match=message):
+        load_config(conf, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rolout: {samples: 2}", "mine.yaml: Unknown key rolout.samples. Did you mean rollout.samples"),
+        ("rollout: 3", "rollout is a section"),
+        ("optim.lr: 3", "optim.lr.*nested"),
+        ("- a", "not a list"),
+        ("a: [", "cannot be read as YAML"),
+        ("optim: {lr: 1}\noptim: {lr: 2}", "duplicate key"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: mind.yaml", "mind.yaml does not exist. Did you mean .*mine.yaml"),
+    ],
+)
+def test_wrong_files(text, message, conf):
+    conf.write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(conf)

@@ -1,0 +1,244 @@
+"""One contract for both engines. SGLang is the real server."""
+
+import asyncio
+import os
+import socket
+import time
+from dataclasses import replace
+from threading import Thread
+
+import numpy as np
+import pytest
+import torch
+
+from megarl.envs.single_turn import SingleTurn
+from megarl.errors import RunError
+from megarl.models.folder import open_model
+from megarl.records import Problem, Row, Sampling, Score, Task, TensorSpec
+from megarl.rollout.engine import EngineSettings
+from megarl.rollout.local_engine import LocalEngine
+from megarl.rollout.ports import first_ephemeral_port, free_ports
+from megarl.rollout.push_check import verify_push
+from megarl.rollout.sglang_engine import SglangEngine
+from megarl.rollout.sglang_server import server_flags
+from megarl.rollout.weight_group import WeightGroupHost, broadcast
+from tests.support import oracle
+from tests.support.tiny import make_tokenizer
+
+pytestmark = pytest.mark.xdist_group("engines")
+PROMPT = np.arange(10, 50, dtype=np.int32)
+
+
+def settings_for(model, folder):
+    ports = tuple(free_ports(2))
+    return EngineSettings(open_model(model, ""), "float32", None, 1, 512, 16, True, 0, folder / "log", ports, 600, {})
+
+
+class Harness:
+    """An engine on an event loop of its own, beside the transformers model that it must match."""
+
+    def __init__(self, engine, model):
+        self.engine, self.model, self.loop = (
+            engine,
+            oracle.load_hf(model).requires_grad_(False),
+            asyncio.new_event_loop(),
+        )
+        Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def submit(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def call(self, method, *arguments):
+        return self.submit(getattr(self.engine, method)(*arguments)).result()
+
+    def connect(self):
+        host = WeightGroupHost("test", 2, on_gpu=False)
+        joined = self.submit(self.engine.join_group(host.address, 1))
+        self.group = host.join()
+        joined.result()
+
+    def sample(self, sampling, seeds, prompts=(PROMPT,)):
+        async def run():
+            return await asyncio.gather(*(self.engine.generate(p, sampling, s) for p in prompts for s in seeds))
+
+        return self.submit(run())
+
+    def change_weights(self):
+        for parameter in self.model.parameters():
+            parameter.mul_(1 + 0.2 * torch.randn_like(parameter))
+
+    def push(self, rename=lambda name: name):
+        weights = list(self.model.named_parameters())
+        self.call("begin_update")
+        for bucket in (weights[:5], weights[5:]):
+            specs = [TensorSpec(rename(name), tuple(tensor.shape), "float32") for name, tensor in bucket]
+            received = self.submit(self.engine.receive("test", specs, 1))
+            broadcast(self.group, torch.cat([tensor.flatten() for _, tensor in bucket]).view(torch.uint8))
+            received.result()
+        self.call("end_update")
+
+    def gap(self, rows, temperature=1.0):
+        expected = [
+            oracle.score(self.model, r.prompt_ids.tolist(), r.output_ids.tolist(), temperature)[0] for r in rows
+        ]
+        return np.abs(np.concatenate(expected) - np.concatenate([row.logprobs for row in rows])).max()
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    """Every proxy variable points at this socket, which accepts nothing and so keeps each attempt queued."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
+        for name in ("http_proxy", "all_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            patch.setenv(name, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.delenv(name, raising=False)
+        listener.setblocking(False)
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def engines(tiny, tmp_path_factory, proxy):
+    model, started = tiny("qwen3"), {}
+    try:
+        for name, kind in (("local", LocalEngine), ("sglang", SglangEngine)):
+            started[name] = Harness(kind(settings_for(model, tmp_path_factory.mktemp(name))), model)
+            started[name].call("start")
+            started[name].connect()
+        yield started
+    finally:
+        for harness in started.values():
+            harness.call("stop")
+
+
+@pytest.fixture(params=["local", "sglang"])
+def harness(request, engines):
+    return engines[request.param]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(12), Sampling(12, 0.6, top_p=0.8), Sampling(12, 1.3, top_k=5)])
+def test_logprobs_are_after_temperature_and_before_truncation(harness, sampling):
+    """As the trainer's are, so that the ratio is 1 before any update."""
+    rows = harness.sample(sampling, range(4), [PROMPT, PROMPT[:1], PROMPT[3:20]]).result()
+    assert harness.gap(rows, sampling.temperature) < 1e-4
+    assert len({tuple(row.output_ids) for row in rows}) == len(rows)
+    for row in rows:
+        logits = harness.model(torch.tensor(row.input_ids)[None].long()).logits[0, len(row.prompt_ids) - 1 :]
+        probabilities = (logits / sampling.temperature).softmax(-1)
+        likelier = probabilities > probabilities[range(12), row.output_ids][:, None] + 1e-6
+        assert (probabilities * likelier).sum(-1).max() <= sampling.top_p
+        assert likelier.sum(-1).max() < (sampling.top_k or np.inf)
+
+
+def test_greedy_equals_transformers(harness):
+    (row,) = harness.sample(Sampling(10, temperature=0), [1]).result()
+    expected = harness.model.generate(
+        torch.tensor(PROMPT)[None].long(), do_sample=False, min_new_tokens=10, max_new_tokens=10
+    )
+    assert row.output_ids.tolist() == expected[0, len(PROMPT) :].tolist()
+
+
+def test_a_seed_decides_a_sample_whatever_it_is_batched_with(harness):
+    together = harness.sample(Sampling(10), range(20)).result()  # More than the engine runs at once.
+    (alone,) = harness.sample(Sampling(10), [18]).result()
+    assert alone.output_ids.tolist() == together[18].output_ids.tolist()
+
+
+def test_both_engines_draw_the_same_tokens(engines):
+    engines["local"].model.load_state_dict(engines["sglang"].model.state_dict())
+    engines["local"].push()
+    local, sglang = (harness.sample(Sampling(10, 0.8), range(4)).result() for harness in engines.values())
+    assert [row.output_ids.tolist() for row in local] == [row.output_ids.tolist() for row in sglang]
+
+
+def test_a_stop_token_ends_the_row_and_is_part_of_it(harness):
+    stops = tuple(range(0, 260, 12))
+    rows = harness.sample(Sampling(10, stop_ids=stops), range(8), [PROMPT, PROMPT[5:]]).result()
+    assert {row.truncated for row in rows} == {True, False}
+    for row in rows:
+        assert not np.isin(row.output_ids[:-1], stops).any()
+        assert len(row.output_ids) == 10 if row.truncated else row.output_ids[-1] in stops
+    assert harness.gap(rows) < 1e-4
+
+
+def test_a_row_can_fill_the_models_context(harness):
+    (row,) = harness.sample(Sampling(2), [0], [np.arange(510, dtype=np.int32) % 200]).result()
+    assert len(row.output_ids) == 2 and harness.gap([row]) < 1e-4
+
+
+def test_no_request_meets_the_old_weights_cache(harness):
+    harness.call("prefill", PROMPT)
+    before = harness.sample(Sampling(6), range(3)).result()
+    harness.change_weights()
+    harness.push()
+    assert harness.gap(harness.sample(Sampling(6), range(3)).result()) < 1e-4 < 0.05 < harness.gap(before)
+
+
+def test_an_update_under_load_completes(harness):
+    running = harness.sample(Sampling(300), range(12))
+    time.sleep(0.05)
+    assert not running.done()
+    harness.change_weights()
+    harness.push()
+    assert [len(row.output_ids) for row in running.result()] == [300] * 12
+    assert harness.gap(harness.sample(Sampling(6), range(3)).result()) < 1e-4
+
+
+def test_a_name_that_the_server_silently_skips_is_caught(engines):
+    harness = engines["sglang"]
+
+    def each_server(method):
+        return [harness.call(method)]
+
+    with pytest.raises(RunError, match=r"1 of the servers' tensors.*model\.layers\.2\.self_attn\.k_norm\.weight"):
+        verify_push(
+            each_server, lambda: harness.push(lambda name: name.replace("2.self_attn.k_norm", "2.self_attn.kn"))
+        )
+    harness.push()
+    verify_push(each_server, harness.push)
+
+
+def test_a_group_finds_its_prompt_cached(engines):
+    harness, prompt = engines["sglang"], np.arange(200, 100, -1, dtype=np.int32)
+    harness.call("prefill", prompt)
+    body = {"input_ids": [prompt.tolist()] * 3, "sampling_params": {"max_new_tokens": 1}}
+    replies = harness.submit(harness.engine.post("generate", **body)).result()
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [99] * 3
+
+
+def test_a_proxy_sees_no_call_to_our_own_servers(engines, proxy):
+    assert "http_proxy" in os.environ
+    assert len(engines["sglang"].sample(Sampling(2), [0]).result()) == 1
+    with pytest.raises(BlockingIOError):
+        proxy.accept()
+
+
+def test_ports_are_explicit_distinct_and_not_ephemeral(tiny, tmp_path):
+    (taken,) = free_ports(1)
+    with socket.create_server(("127.0.0.1", taken)):
+        ports = free_ports(128, start=taken)
+    assert len(set(ports)) == 128 and taken not in ports and max(ports) < first_ephemeral_port()
+    flags = server_flags(replace(settings_for(tiny(), tmp_path), ports=tuple(ports[:2])))
+    assert [flags["port"], flags["nccl_port"]] == ports[:2]
+
+
+def test_a_server_that_cannot_start_says_why(tiny, tmp_path):
+    engine = SglangEngine(replace(settings_for(tiny(), tmp_path), server_args={"no_such_flag": 1}))
+    with pytest.raises(RunError, match=r"(?s)ended with status 2.*--no-such-flag"):
+        asyncio.run(engine.start())
+
+
+def test_sampled_ids_are_kept_even_where_the_tokenizer_would_split_differently():
+    tokenizer = make_tokenizer()
+    split = np.array(tokenizer.convert_tokens_to_ids(["a", "b"]))
+    assert len(tokenizer.encode("ab")) == 1
+
+    class Scripted:
+        async def generate(self, prompt_ids, sampling, seed):
+            return Row(prompt_ids, split)
+
+        async def score(self, problem, response):
+            return Score(float(response == "ab"))
+
+    task = Task(Problem("q", "a", "s"), PROMPT, 0, 1, Sampling(2), 0)
+    (group,) = asyncio.run(SingleTurn(tokenizer, Scripted()).run(task, Scripted()))
+    assert group.rows[0].output_ids.tolist() == split.tolist() and group.episodes[0].score.reward == 1
