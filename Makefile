@@ -22,12 +22,11 @@ test: install-sglang lint
 test-full: install-sglang lint
 	$(PYTEST)
 
-# BASELINE is a script that times TRL; see docs/performance.md.
 benchmark: install
-	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python tools/benchmark_step.py
 
 docs: install
-	$(BIN)/python tools/write_config_docs.py
+	$(BIN)/python tools/write_reference.py
 
 requirements:
 	"$$(tools/install.sh --tools | head -n 1)" pip compile pyproject.toml --all-extras --python-version 3.12 \

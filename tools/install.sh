@@ -39,4 +39,5 @@ if [ ! -x .venv/bin/python ]; then
   "$uv" venv --quiet --python "$python" .venv
 fi
 echo "Installing megarl${1:+ with $1} into .venv (several GB the first time)"
-"$uv" pip install --quiet --python .venv --constraints requirements.txt --editable ".${1:+[$1]}"
+# Compiled now, because every process of a run would otherwise do it again where Python may not write.
+"$uv" pip install --quiet --compile-bytecode --python .venv --constraints requirements.txt --editable ".${1:+[$1]}"

@@ -53,6 +53,7 @@ class ServerProcess:
             "CUDA_VISIBLE_DEVICES": settings.gpu or "",
             "OMP_NUM_THREADS": str(settings.threads),
             "SGLANG_HOST_IP": LOOPBACK,  # Or it connects to a public address to learn its own.
+            **dict.fromkeys(("no_proxy", "NO_PROXY"), LOOPBACK),  # The server also calls itself.
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
         }

@@ -1,0 +1,66 @@
+"""The shipped recipes and scripts run."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from megarl import load_config
+from megarl.rollout.ports import free_ports
+from tests.support.commands import ROOT, megarl
+from tests.support.tiny import read_jsonl, write_jsonl
+
+
+def script(name, *arguments, **environment):
+    environment = os.environ | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"} | environment
+    result = subprocess.run([ROOT / "examples" / name, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_loads(path):
+    assert load_config(path).run.dir == f"runs/{path.stem}"
+
+
+def test_no_held_out_sum_is_trained_on_in_either_order():
+    files = [read_jsonl(ROOT / f"examples/data/sums_{part}.jsonl") for part in ("train", "test")]
+    train, test = ({frozenset(row["prompt"].split(" + ")) for row in rows} for rows in files)
+    assert [len(rows) for rows in files] == [259, 63] and not train & test
+    assert all(sum(map(int, row["prompt"].split("+"))) == int(row["answer"]) for rows in files for row in rows)
+
+
+@pytest.mark.parametrize(
+    "overrides", [["run.steps=3"], pytest.param([], marks=pytest.mark.full)], ids=["short", "whole"]
+)
+def test_the_quickstart_learns(overrides, tmp_path):
+    megarl("train", "conf/quickstart.yaml", f"run.dir={tmp_path}", "checkpoint.final=false", *overrides)
+    first, *steps = read_jsonl(tmp_path / "metrics.jsonl")
+    assert steps[-1]["eval/accuracy"] >= first["eval/accuracy"] + 0.15
+    assert all(step["rollout/logprob_gap"] < 1e-3 for step in steps)
+
+
+@pytest.mark.full
+def test_gsm8k_with_the_real_server(sample_data, tmp_path):
+    shorter = ["run.steps=2", "rollout.prompts=2", "rollout.max_new_tokens=32", "eval.max_problems=4"]
+    arguments = ["conf/gsm8k_smollm2.yaml", f"run.dir={tmp_path}", "checkpoint.final=false", *shorter]
+    megarl("train", *arguments, environment={"DATA_DIR": str(sample_data)})
+    assert [step["rollout/logprob_gap"] < 1e-3 for step in read_jsonl(tmp_path / "metrics.jsonl")[1:]] == [True] * 2
+
+
+def test_the_7b_script_shrunk_to_a_tiny_model(tiny, tmp_path):
+    for part in ("train", "test"):
+        write_jsonl(tmp_path / f"gsm8k_{part}.jsonl", [{"question": f"{n}?", "answer": f"#### {n}"} for n in range(2)])
+    shrunk = [f"model.path={tiny('qwen2')}", "cluster.gpus_per_node=0", "rollout.servers=1", "rollout.engine=local"]
+    shrunk += ["rollout.max_new_tokens=4", "data.max_prompt_tokens=200", "reward.workers=1", f"run.dir={tmp_path}/run"]
+    shrunk += [f"reward.path={ROOT}/examples/reward_file.py"]
+    script("grpo_qwen2_5_7b.sh", *shrunk, DATA_DIR=str(tmp_path), TRAINER_RANKS="2", MASTER_PORT=str(free_ports(1)[0]))
+    assert [line.get("parallel/tp") for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [None, 2, 2, 2]
+
+
+@pytest.mark.full
+def test_sglang_serves_a_converted_checkpoint_with_the_trainers_logprobs(tiny, tmp_path):
+    output = script("serve_checkpoint.sh", tiny("qwen3"), tmp_path, "optim.lr=0.02")
+    assert float(output.split()[-1]) < 1e-4
+    assert read_jsonl(tmp_path / "trained/metrics.jsonl")[0]["train/grad_norm"] > 0

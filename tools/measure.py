@@ -1,0 +1,49 @@
+"""Running a command while watching the memory of all its processes."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+
+
+def proportional_bytes(process: psutil.Process) -> int:
+    """Of the process and its descendants, with shared pages counted once."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    """Memory that no file backs, and that the kernel therefore cannot take back."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def measure(
+    command: Sequence[object], log: Path, memory: Callable[[psutil.Process], int] | None = None, every: float = 1
+) -> Measured:
+    started, peak = time.monotonic(), 0
+    with log.open("w") as file:
+        process = psutil.Popen([str(word) for word in command], cwd=ROOT, stdout=file, stderr=subprocess.STDOUT)
+        while (status := process.poll()) is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, memory(process) if memory else 0)
+            time.sleep(every)
+    if status:
+        raise SystemExit(f"{command} failed:\n{log.read_text()[-3000:]}")
+    return Measured(time.monotonic() - started, peak)

@@ -1,0 +1,66 @@
+"""TRL's side of the step benchmark. Runs in an environment of its own; benchmark_step.py starts it."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+
+class Clock(TrainerCallback):
+    """Rewards are computed between generation and training, so they mark the split."""
+
+    def __init__(self, new_tokens: int) -> None:
+        self.new_tokens = new_tokens
+        self.steps: list[dict[str, float]] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.monotonic()
+
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        assert {len(ids) for ids in completion_ids} == {self.new_tokens}
+        self.sampled = time.monotonic()
+        return [random.random() for _ in completion_ids]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.steps.append({"time/step": time.monotonic() - self.began, "time/rollout": self.sampled - self.began})
+
+
+def main(work_file: Path) -> None:
+    work = json.loads(work_file.read_text())
+    config = GRPOConfig(
+        output_dir=str(work_file.parent / "trl"),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        num_generations=work["samples"],
+        max_completion_length=work["new_tokens"],
+        generation_kwargs={"min_new_tokens": work["new_tokens"]},
+        per_device_train_batch_size=work["micro_batch"],
+        gradient_accumulation_steps=work["prompts"] * work["samples"] // work["micro_batch"],
+        learning_rate=work["lr"],
+        lr_scheduler_type="constant",
+        beta=0.0,
+        temperature=1.0,
+        max_steps=work["steps"],
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+    )
+    model = AutoModelForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(work["model"], padding_side="left")
+    data, clock = Dataset.from_list([{"prompt": text} for text in work["texts"]]), Clock(work["new_tokens"])
+    GRPOTrainer(model, clock.reward, config, data, processing_class=tokenizer, callbacks=[clock]).train()
+    (work_file.parent / "trl.jsonl").write_text("".join(json.dumps(step) + "\n" for step in clock.steps))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,37 @@
+"""Writes docs/configuration.md and docs/metrics.md from the source. `make docs` runs it."""
+
+import json
+from pathlib import Path
+
+from megarl.config.values import SECTIONS, SETTINGS, describe
+from megarl.tracking.metrics import METRICS
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+MARK = "<!-- `make docs` writes the rest of this page. -->\n"
+
+
+def settings() -> str:
+    lines = []
+    for section in SECTIONS:
+        lines += ["", f"## {section}", "", "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
+        for key, setting in SETTINGS.items():
+            if key.startswith(f"{section}."):
+                default = json.dumps(getattr(SECTIONS[section](), setting.name)).strip('"')
+                bounds = [f"{name.replace('_', ' ')} {bound}" for name, bound in setting.metadata["bounds"].items()]
+                takes = "; ".join([describe(setting.type), *bounds])
+                lines.append(f"| `{key}` | {default and f'`{default}`'} | {takes} | {setting.metadata['doc']} |")
+    return "\n".join(lines) + "\n"
+
+
+def metrics() -> str:
+    return "\n| Name | Meaning |\n|---|---|\n" + "".join(f"| `{name}` | {text} |\n" for name, text in METRICS.items())
+
+
+def pages() -> dict[Path, str]:
+    tables = {DOCS / "configuration.md": settings(), DOCS / "metrics.md": metrics()}
+    return {path: path.read_text().partition(MARK)[0] + MARK + table for path, table in tables.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
