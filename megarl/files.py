@@ -12,6 +12,11 @@ from typing import Any, TextIO
 from megarl.errors import UserError
 
 
+def user_path(name: object) -> Path:
+    """A path as a user wrote it. `Path.expanduser` would raise for a `~name` that is no account."""
+    return Path(os.path.expanduser(str(name)))  # noqa: PTH111
+
+
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
 

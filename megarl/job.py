@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from megarl.config.schema import Config
+from megarl.files import user_path
 from megarl.models.folder import ModelFolder
 from megarl.models.layout import Layout
 from megarl.records import Ledger
@@ -19,7 +19,7 @@ class RunState:
     step: int = 0
     updates: int = 0  # Adam's step count.
     skipped: int = 0  # Non-finite gradients in a row.
-    failed_steps: int = 0  # Steps in a row in which most episodes failed.
+    failed_steps: int = 0  # Steps in a row in which no episode was scored.
     ledger: Ledger = Ledger()
 
     @classmethod
@@ -47,7 +47,7 @@ class Job:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(Path(str(self.config.run.dir)).expanduser())
+        return RunFolder(user_path(self.config.run.dir))
 
     @property
     def on_gpu(self) -> bool:

@@ -10,14 +10,15 @@ import torch
 
 from megarl.algorithms.schedule import learning_rate
 from megarl.config.show import to_yaml
-from megarl.errors import RunError
+from megarl.errors import MegarlError, RunError
 from megarl.job import Job
 from megarl.records import Event, Metrics, Notice, Phase, Rollout, StepDone
 from megarl.rollout.source import RolloutSource
 from megarl.seeds import derive_seed
 from megarl.stop import StopRequest
+from megarl.tracking.stopwatch import Stopwatch
 from megarl.trainer.checkpoint import load_optimizer
-from megarl.trainer.collectives import on_lead, together
+from megarl.trainer.collectives import failure_of, on_lead, together
 from megarl.trainer.keeper import Keeper
 from megarl.trainer.push import WeightPush
 from megarl.trainer.saving import export_hf
@@ -26,7 +27,7 @@ from megarl.trainer.trainer import Trainer
 if TYPE_CHECKING:  # Replay runs without Ray.
     from megarl.rollout.client import RolloutClient
 
-_FINISH_SECONDS = 10  # After a stop signal, a step whose updates have begun goes on if it needs no longer.
+_FINISH_SECONDS = 10  # After a stop signal, a step that has changed the weights goes on if it needs no longer.
 _FAILED_STEPS = 3
 
 
@@ -54,34 +55,27 @@ class Loop:
         # Only now, with nothing left to refuse, does the run touch what its folder holds.
         if aside := on_lead(lambda: job.folder.rewind(job.state.step or None, to_yaml(job.config))):
             report(Notice(f"what the folder held past step {job.state.step} is now in {aside}"))
-        self._metrics: Metrics = on_lead(lambda: (job.folder.metrics.read() or [{}])[-1])
         self._keeper = Keeper(job, self._trainer, report)
 
     def run(self) -> None:
-        self._evaluate_and_save()
+        last_line = on_lead(lambda: (self._job.folder.metrics.read() or [{}])[-1])
+        self._evaluate_and_save(is_evaluated="eval/accuracy" in last_line)  # Step 0, or what a stop left undone.
         for step in range(self._state.step + 1, self._steps + 1):
             torch.manual_seed(derive_seed(self._job.config.run.seed, "step", step))
-            started = time.monotonic()
-            self._enter("rollout")
-            rollout = self._wait(partial(self._rollouts.next, step))
-            sampled = time.monotonic()
-            self._enter("update")
-            metrics = self._train(step, rollout)
-            trained = time.monotonic()
-            if self._push:
-                self._push.push(step)
-            ended = time.monotonic()
-            times = {
-                "step": ended - started,
-                "rollout": sampled - started,
-                "update": trained - sampled,
-                "push": ended - trained,
-            }
-            self._metrics = rollout.metrics | metrics | {f"time/{name}": value for name, value in times.items()}
-            on_lead(partial(self._job.folder.metrics.append, step, self._metrics))
-            self._report(StepDone(step, self._steps, self._metrics))
-            self._check_rewards(rollout)
-            self._evaluate_and_save()
+            clock = Stopwatch(self._enter)
+            with clock.phase("rollout"):
+                rollout = self._intact(partial(self._rollouts.next, step))
+            with clock.phase("update"):
+                metrics = self._train(step, rollout)
+            with clock.phase("push"):
+                failure = failure_of(self._stop.check) or failure_of(partial(self._push_weights, step))
+            metrics = rollout.metrics | metrics | clock.metrics()
+            on_lead(partial(self._job.folder.metrics.append, step, metrics))
+            self._report(StepDone(step, self._steps, metrics))
+            if failure := failure or self._reward_failure(rollout):
+                self._keeper.save(self._state)
+                raise failure
+            self._evaluate_and_save(is_evaluated=False)
         self._enter("export")
         export_hf(self._job, self._trainer.policy, self._job.folder.hf)
         self._report(Notice(f"the trained model is in {self._job.folder.hf}"))
@@ -89,50 +83,53 @@ class Loop:
     def _train(self, step: int, rollout: Rollout) -> Metrics:
         optim, state = self._job.config.optim, self._state
         rate = learning_rate(optim, step, self._steps)
-        annotated = self._trainer.annotate(rollout)
-        self._wait(self._stop.check)
+        pause: Callable[[], None] = partial(self._intact, self._stop.check)
+        annotated = self._trainer.annotate(rollout, pause)
         started, count = time.monotonic(), len(annotated.minibatches)
         for number in range(count):
-            if number:
-                left = (time.monotonic() - started) / number * (count - number)
-                together(self._stop.check if left > _FINISH_SECONDS else lambda: None)
-            if self._trainer.update(annotated, number, rate):
+            if self._trainer.update(annotated, number, rate, pause):
                 state = replace(state, updates=state.updates + 1, skipped=0)
             elif (state := replace(state, skipped=state.skipped + 1)).skipped >= optim.max_skipped:
                 raise RunError(
                     f"The gradient was not finite in {state.skipped} updates in a row, the last in step {step}. "
                     "Look for extreme rewards, or lower optim.lr and resume."
                 )
+            # Half a step cannot be saved, so a stop now either waits for its end or saves nothing.
+            seconds_left = (time.monotonic() - started) / (number + 1) * (count - number - 1)
+            pause = partial(together, self._stop.check if seconds_left > _FINISH_SECONDS else lambda: None)
         failed_steps = 0 if count else state.failed_steps + 1
         self._state = replace(state, step=step, ledger=rollout.ledger, failed_steps=failed_steps)
         return annotated.tally.combine() | {"train/lr": rate, "train/updates": state.updates}
 
-    def _check_rewards(self, rollout: Rollout) -> None:
+    def _push_weights(self, step: int) -> None:
+        if self._push:
+            self._push.push(step)
+
+    def _reward_failure(self, rollout: Rollout) -> MegarlError | None:
         for warning in rollout.warnings:
             self._report(Notice(warning, warning=True))
-        if rollout.warnings and self._state.failed_steps >= min(_FAILED_STEPS, self._steps):
-            self._keeper.save(self._state, self._metrics)
-            raise RunError(
-                f"No episode was scored in {self._state.failed_steps} step(s) in a row: {rollout.warnings[0]}"
-            )
+        if rollout.warnings and (failed := self._state.failed_steps) >= min(_FAILED_STEPS, self._steps):
+            return RunError(f"No episode was scored in {failed} step(s) in a row: {rollout.warnings[0]}")
+        return None
 
-    def _evaluate_and_save(self) -> None:
-        """Also called at the start, for step 0 or for what a stop left undone."""
+    def _evaluate_and_save(self, is_evaluated: bool) -> None:
         config, step = self._job.config, self._state.step
         is_due = step == self._steps or (config.eval.every and step % config.eval.every == 0)
-        if config.data.eval and (is_due if step else config.eval.before) and "eval/accuracy" not in self._metrics:
+        if config.data.eval and (is_due if step else config.eval.before) and not is_evaluated:
             self._enter("evaluate")
-            scores = self._wait(partial(self._rollouts.evaluate, step))
-            self._metrics = self._metrics | scores
+            scores = self._intact(partial(self._rollouts.evaluate, step))
             on_lead(lambda: self._job.folder.metrics.extend(step, scores))
             self._report(StepDone(step, self._steps, scores))
         self._enter("save")
-        if self._keeper.is_due(step, self._steps, self._metrics):
-            self._keeper.save(self._state, self._metrics)
-        self._keeper.snapshot_if_due(step)
+        self._keeper.save_if_due(self._state, self._steps)
 
-    def _wait[T](self, action: Callable[[], T]) -> T:
-        return self._keeper.saving_if_it_fails(action, self._state, self._metrics)
+    def _intact[T](self, action: Callable[[], T]) -> T:
+        """For an action during which the weights are a finished step's: if it fails, that step is saved."""
+        try:
+            return together(action)
+        except MegarlError:
+            self._keeper.save(self._state)
+            raise
 
     def _enter(self, phase: str) -> None:
         self._report(Phase(phase, self._state.step, self._steps))

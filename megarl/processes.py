@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 
@@ -26,3 +27,17 @@ def kill(processes: list[psutil.Process]) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(doomed, timeout=3)
+
+
+def kill_when_orphaned(processes: list[psutil.Process]) -> None:
+    """Start a watcher that kills the processes when this one ends, however it ends."""
+    reader, _held_until_exit = os.pipe()
+    command = [sys.executable, "-m", __name__, *(str(process.pid) for process in processes)]
+    os.posix_spawn(sys.executable, command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)], setsid=True)
+    os.close(reader)
+
+
+if __name__ == "__main__":
+    watched = [process for process in psutil.process_iter() if str(process.pid) in sys.argv[1:]]
+    sys.stdin.read()
+    kill(watched)

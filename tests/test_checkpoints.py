@@ -193,15 +193,20 @@ def poison(updates, stop):
 
     backward, calls = Passes.backward, iter(range(1, 999))
 
-    def poisoned(self, modules, batches, loss):
+    def poisoned(self, modules, batches, loss, pause):
         scale = torch.inf if next(calls) in updates and torch.distributed.get_rank() == 0 else 1
-        backward(self, modules, batches, lambda *outputs: loss(*outputs) * scale)
+        backward(self, modules, batches, lambda *outputs: loss(*outputs) * scale, pause)
 
     Passes.backward = poisoned
 
 
 def test_a_non_finite_gradient_is_skipped_as_if_its_rows_were_not_there(tiny, tmp_path):
-    settings = {"train.minibatch_rows": "null", "optim.schedule": "constant", "optim.max_skipped": 2}
+    settings = {
+        "train.minibatch_rows": "null",
+        "optim.schedule": "constant",
+        "optim.decay_steps": "null",
+        "optim.max_skipped": 2,
+    }
     config, _ = run(tmp_path, tiny(), settings, 2, partial(poison, {1, 3}))
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert [(line["train/skipped"], line["train/updates"]) for line in lines] == [(1, 0), (0, 1), (1, 1), (0, 2)]
@@ -227,10 +232,13 @@ def stop_during(update, patience, stop):
     Trainer.update = updating
 
 
-@pytest.mark.parametrize(("patience", "saved"), [(999, ["step-000002"]), (0, [])])
-def test_a_stop_between_updates_never_saves_half_a_step(patience, saved, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("update", "patience", "saved"), [(4, 0, ["step-000001"]), (5, 999, ["step-000002"]), (5, 0, [])]
+)
+def test_a_stop_during_an_update_never_saves_half_a_step(update, patience, saved, tiny, tmp_path):
+    """A step has three updates. In its first, the step before is still intact."""
     with pytest.raises(Preempted):
-        run(tmp_path, tiny(), ranks=2, inject=partial(stop_during, 4, patience))
+        run(tmp_path, tiny(), ranks=2, inject=partial(stop_during, update, patience))
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == saved
     assert_matches_oracle(run(tmp_path, tiny())[0], STEPS, RATES)
 
@@ -246,5 +254,7 @@ def test_files_that_megarl_did_not_write_are_set_aside_not_replaced(tiny, tmp_pa
     mine = {"config.yaml": "mine", "metrics.jsonl": "mine\n", "hf/notes": "mine"}
     for name, text in mine.items():
         (tmp_path / "run" / name).write_text(text)
+    (tmp_path / "run/.notes.partial").touch()
     run(tmp_path, tiny(), {"run.steps": 1})
+    assert (tmp_path / "run/.notes.partial").exists()
     assert {name: (tmp_path / "run/set-aside/1" / name).read_text() for name in mine} == mine

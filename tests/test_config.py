@@ -76,7 +76,9 @@ def test_the_printed_config_loads_as_itself_but_for_secrets(conf):
     config = load_config(conf, ["reward.path=r.py", "reward.kwargs.max_tokens=3", "data.template=a\n{prompt}: b"])
     conf.write_text(to_yaml(config))
     assert load_config(conf) == config
-    secret = to_yaml(load_config(conf, ["reward.kwargs.judge.api_key=hunter2", "reward.kwargs.HF_TOKEN=hunter2"]))
+    secret = to_yaml(
+        load_config(conf, ["reward.kwargs.judge.api_key=hunter2", "reward.kwargs.more=[{accessToken: hunter2}]"])
+    )
     assert "hunter2" not in secret and "max_tokens: 3" in secret
 
 

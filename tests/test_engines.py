@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from megarl.envs.single_turn import SingleTurn
-from megarl.errors import RunError
+from megarl.errors import RunError, UserError
 from megarl.models.folder import open_model
 from megarl.records import Problem, Row, Sampling, Score, Task, TensorSpec
 from megarl.rollout.engine import EngineSettings
@@ -221,9 +221,10 @@ def test_ports_are_explicit_distinct_and_not_ephemeral(tiny, tmp_path):
     assert [flags["port"], flags["nccl_port"]] == ports[:2]
 
 
+@pytest.mark.full
 def test_a_server_that_cannot_start_says_why(tiny, tmp_path):
     engine = SglangEngine(replace(settings_for(tiny(), tmp_path), server_args={"no_such_flag": 1}))
-    with pytest.raises(RunError, match=r"(?s)ended with status 2.*--no-such-flag"):
+    with pytest.raises(UserError, match=r"rollout.server_args: .*--no-such-flag"):
         asyncio.run(engine.start())
 
 

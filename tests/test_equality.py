@@ -74,7 +74,9 @@ def test_every_layout(name, tiny, tmp_path):
 def test_every_family(family, tied, tiny, tmp_path):
     config = replay_config(tmp_path, tiny(family, tie_word_embeddings=tied))
     replay(config)
-    _, expected = assert_matches_oracle(config)
+    lines, expected = assert_matches_oracle(config)
+    tokens = [sum(len(row["output_ids"]) for row in rows) for rows in STEPS]
+    assert np.dot([line["train/pg_clipfrac"] for line in lines], tokens) == pytest.approx(expected.clipped)
     assert expected.clipped > 0, "the case must reach the clip"
 
 

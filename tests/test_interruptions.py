@@ -10,6 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from megarl.processes import kill
 from tests.support.commands import NOISY_REWARD, Command, megarl, write_live_config
 from tests.support.tiny import read_jsonl
 
@@ -95,3 +96,15 @@ def test_a_stop_abandons_the_rollout_saves_and_asks_for_a_requeue(torchrun, targ
     lines = read_jsonl(run / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(1, finished + 2))
     assert lines[-1]["rollout/logprob_gap"] < 1e-3, "the server must have the resumed weights before it samples"
+
+
+@pytest.mark.full
+def test_a_server_that_dies_ends_the_run_with_its_last_step_saved(tiny, tmp_path):
+    conf, run = write_live_config(tmp_path, tiny()), tmp_path / "run"
+    with Command("train", conf, "rollout.engine=sglang", "run.steps=9999", "parallel.tp=2") as command:
+        command.wait_until((run / "rollouts/step-000003.jsonl").exists)
+        kill([process for process in command.processes() if "megarl.rollout.sglang_main" in process.cmdline()])
+        output = command.finish(status=1)
+    assert "error: " in output and "server" in output
+    last = read_jsonl(run / "metrics.jsonl")[-1]["step"]
+    assert [path.name for path in run.glob("checkpoints/*")] == [f"step-{last:06d}"]

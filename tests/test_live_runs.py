@@ -66,11 +66,11 @@ FLAKY_REWARD = NOISY_REWARD.replace(
 def test_a_run_with_evaluation_and_trouble_replays_to_the_same_weights(tiny, tmp_path):
     conf, run = write_live_config(tmp_path, tiny(), FLAKY_REWARD), tmp_path / "run"
     held_out = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": p, "answer": 1} for p in ("a", "bb", "c" * 30)])
-    settings = [f"data.eval={held_out}", "eval.every=2", "eval.samples=4", "data.max_prompt_tokens=22"]
+    settings = [f"data.eval={held_out}", "eval.every=2", "eval.samples=4", "data.max_prompt_tokens=21"]
     output = megarl(
         "train", conf, *settings, "run.steps=null", "run.epochs=1", "reward.timeout_seconds=1", "reward.workers=2"
     )
-    assert "2 training prompts are longer than 22 tokens and were dropped" in output
+    assert "2 training prompts are longer than 21 tokens and were dropped" in output
     assert "1 held-out prompts are longer" in output
     assert "4 reward time-outs" in output and "KeyError: 'no such luck'" in output and " left" in output
 

@@ -35,6 +35,7 @@ ROW = {"group": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
         ("reward.function=reward_fn", ["no function reward_fn", "reward.function=reward_func"]),
         ("rollout.server_args.page_size=2", ["rollout.server_args", "rollout.engine=sglang"]),
         ("rollout.engine=sglang rollout.server_args.tp_size=2", ["rollout.server_args.tp_size"]),
+        ("rollout.engine=sglang rollout.server_args.mem_fraction=0.5", ["Did you mean mem_fraction_static"]),
         ("checkpoint.best_metric=reward/maen", ["checkpoint.best_metric", "reward/mean"]),
         ("rollout.replay={}/saved", ["step-000002.jsonl", "run.steps=1"]),
         ("rollout.replay={}/saved run.steps=1", ["step-000001.jsonl, line 2", "output_ids", "261"]),
@@ -56,7 +57,8 @@ def test_missing_config_file():
     assert "conf/quickstart.yaml?" in megarl("train", "conf/quickstrat.yaml", status=2)
 
 
-def test_torchrun_says_a_mistake_once(tiny, tmp_path):
-    output = megarl("train", write_live_config(tmp_path, tiny()), "parallel.tp=4", torchrun=2, status=1)
-    assert output.count("does not divide the 2 trainer rank(s)") == 1
+@pytest.mark.parametrize(("override", "words"), [("parallel.tp=4", "the 2 trainer rank(s)"), ("lr=1", "optim.lr?")])
+def test_torchrun_says_a_mistake_once(override, words, tiny, tmp_path):
+    output = megarl("train", write_live_config(tmp_path, tiny()), override, torchrun=2, status=1)
+    assert output.count(words) == 1
     assert "exitcode  : 2" in output

@@ -24,7 +24,7 @@ class LossInputs:
 
 @dataclass(frozen=True)
 class TokenLoss:
-    """Per-token values, shaped like the inputs. Each metric is logged as its mean over tokens."""
+    """Per-token values, shaped like the inputs. A metric is logged as its mean; a boolean one as its share."""
 
     loss: Tensor
     metrics: dict[str, Tensor]

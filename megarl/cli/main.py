@@ -1,7 +1,9 @@
 """The `megarl` command. Each command imports what it needs late, so that mistakes are reported at once."""
 
 import os
+import signal
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -30,11 +32,15 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Under torchrun all ranks meet a mistake or a stop together, and one of them says so.
-    is_silent = os.environ.get("LOCAL_RANK", "0") != "0"
     try:
         app(arguments, prog_name="megarl")
     except MegarlError as error:
-        if not (is_silent and isinstance(error, UserError | Preempted)):
+        # Under torchrun all ranks meet a mistake or a stop together, and the first says so. Any that ended
+        # before it would have torchrun end it too, with nothing said.
+        if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, UserError | Preempted):
+            if isinstance(error, UserError):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                time.sleep(10)
+        else:
             print(error if isinstance(error, Preempted) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -1,6 +1,7 @@
 """`megarl train`."""
 
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -29,8 +30,10 @@ def train(
         if not is_torchrun or os.environ["RANK"] == "0":
             print(to_yaml(config), end="")
         return
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang sets it. Both ends of the push must agree.
     stop = StopRequest()
     stop.listen()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script that starts us with & leaves it ignored.
     try:
         if is_torchrun:
             from megarl.launch.on_torchrun import train_on_torchrun

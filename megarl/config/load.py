@@ -26,6 +26,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         tree = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from error
+    except TypeError as error:
+        raise UserError("A key in reward.kwargs or rollout.server_args is set both to a list and a mapping.") from error
     config = build_config(cast(dict[str, Any], tree))
     config.run.dir = config.run.dir or f"runs/{path.stem}"
     check_rules(config)

@@ -1,11 +1,12 @@
 """Settings that are valid one by one but cannot be honoured together."""
 
-from megarl.config.schema import Config
+from megarl.config.schema import Config, RewardConfig
+from megarl.config.show import HIDDEN
 from megarl.errors import UserError
 
 
 def check_rules(config: Config) -> None:
-    data, rollout, optim = config.data, config.rollout, config.optim
+    data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
     rules = [
         (not config.model.path, "model.path is required: a Hugging Face name or a folder."),
         (
@@ -38,8 +39,16 @@ def check_rules(config: Config) -> None:
             f"optim.decay_steps counts the warm-up too, so it must be above {optim.warmup_steps}.",
         ),
         (
-            config.reward.kwargs and not config.reward.path,
-            "reward.kwargs are for a reward file. Set reward.path, or remove them.",
+            optim.schedule == "constant" and (optim.min_lr or optim.decay_steps),
+            "optim.min_lr and optim.decay_steps need a decay. Set optim.schedule to linear or cosine.",
+        ),
+        (
+            (reward.kwargs or reward.function != RewardConfig().function) and not reward.path,
+            "reward.function and reward.kwargs are for a reward file. Set reward.path, or remove them.",
+        ),
+        (
+            HIDDEN in str([reward.kwargs, rollout.server_args]),
+            f"A secret in this saved config was replaced by {HIDDEN}. Give it again, as an override.",
         ),
     ]
     for is_broken, message in rules:

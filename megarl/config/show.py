@@ -8,7 +8,11 @@ import yaml
 
 from megarl.config.schema import Config
 
-_SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|authorization)$", re.IGNORECASE)
+HIDDEN = "<hidden>"
+_SECRET_NAME = re.compile(
+    r"^(key|token)$|(api|access|auth|bearer|private|secret|hf)[_-]?(keys?|token)$|secret|password|authorization",
+    re.IGNORECASE,
+)
 
 
 def public_tree(config: Config) -> dict[str, dict[str, Any]]:
@@ -33,6 +37,8 @@ def differences(before: dict[str, dict[str, Any]], config: Config) -> dict[str, 
 
 
 def _redact(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_redact, value)]
     if not isinstance(value, dict):
         return value
-    return {name: "<hidden>" if _SECRET_NAME.search(str(name)) else _redact(v) for name, v in value.items()}
+    return {name: HIDDEN if _SECRET_NAME.search(str(name)) else _redact(v) for name, v in value.items()}

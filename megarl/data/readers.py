@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import UserError, missing_path
+from megarl.files import user_path
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 
 
 def data_paths(setting: str, value: str | list[str] | None) -> list[Path]:
-    paths = [Path(name).expanduser() for name in ([value] if isinstance(value, str) else value or [])]
+    paths = [user_path(name) for name in ([value] if isinstance(value, str) else value or [])]
     for path in paths:
         if not path.exists():
             raise missing_path(setting, path)

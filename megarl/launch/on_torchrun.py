@@ -12,7 +12,7 @@ from megarl.job import Job
 from megarl.launch.devices import choose_gpus, count_ranks
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank import join_ranks, run_rank
-from megarl.launch.ray_cluster import NAMESPACE, import_ray, keep_on_loopback, local_ray
+from megarl.launch.ray_cluster import NAMESPACE, import_ray, keep_on_loopback, local_ray, signals_kept_from_ray
 from megarl.launch.session import run_session
 from megarl.records import Event
 from megarl.stop import StopRequest
@@ -64,6 +64,7 @@ def _connect(job: Job, stack: ExitStack) -> Any:
     address, token = on_lead(start)
     ray = import_ray(token)
     if not is_lead():
-        ray.init(address=address, namespace=NAMESPACE, log_to_driver=False)
+        with signals_kept_from_ray():
+            ray.init(address=address, namespace=NAMESPACE, log_to_driver=False)
         stack.callback(ray.shutdown)
     return ray.get_actor(_COORDINATOR)

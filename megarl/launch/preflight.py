@@ -3,10 +3,10 @@
 import asyncio
 import importlib.util
 import math
+import re
 from collections import deque
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 import psutil
 
@@ -14,7 +14,7 @@ from megarl.config.schema import Config
 from megarl.data.problems import read_problems
 from megarl.data.readers import data_paths
 from megarl.errors import UserError, missing_path, nearest
-from megarl.files import fingerprint
+from megarl.files import fingerprint, user_path
 from megarl.job import Job
 from megarl.launch.devices import choose_gpus, count_ranks, fixed_threads
 from megarl.models.architecture import Architecture
@@ -69,7 +69,7 @@ def _check_data_and_reward(config: Config) -> dict[str, str]:
     for path in [*train, *data_paths("data.eval", config.data.eval)]:
         deque(islice(read_problems(path, config.data, not config.reward.path), _EARLY_PROBLEMS), maxlen=0)
     if config.reward.path:
-        if not Path(config.reward.path).expanduser().exists():
+        if not user_path(config.reward.path).exists():
             raise missing_path("reward.path", config.reward.path)
         pool = RewardPool(replace(config.reward, workers=1))
         try:
@@ -80,7 +80,7 @@ def _check_data_and_reward(config: Config) -> dict[str, str]:
 
 
 def _check_replay_folder(config: Config) -> None:
-    own = Path(str(config.run.dir)).expanduser().resolve() / "rollouts"
+    own = user_path(config.run.dir).resolve() / "rollouts"
     if replay_files(config)[1].parent.resolve() == own:
         raise UserError("rollout.replay is this run.dir's own rollouts. Replay them into a new run.dir.")
 
@@ -100,8 +100,17 @@ def _check_engine(job: Job) -> None:
     if flags and job.engine != "sglang":
         raise UserError("rollout.server_args are SGLang's flags. Set rollout.engine=sglang, or remove them.")
     for name in flags:
-        if name.lstrip("-").replace("-", "_") in _OUR_SERVER_FLAGS:
+        if (flag := name.lstrip("-").replace("-", "_")) in _OUR_SERVER_FLAGS:
             raise UserError(f"rollout.server_args.{name} cannot be set: the weight push relies on its value.")
+        if (known := _sglang_flags()) and flag not in known:
+            raise UserError(f"rollout.server_args.{name} is no flag of SGLang. Did you mean {nearest(flag, known)}?")
+
+
+def _sglang_flags() -> set[str]:
+    """Read from its source, since importing it takes many seconds."""
+    spec = importlib.util.find_spec("sglang")
+    files = Path(str(spec and spec.origin)).parent.glob("srt/arg_groups/fields/*.py")
+    return {name for file in files for name in re.findall(r"(?m)^    (\w+): ", file.read_text())}
 
 
 def check_host_memory(config: Config, model: Architecture, layout: Layout) -> None:

@@ -11,6 +11,7 @@ from megarl.models.platform import activate, tune_cpu
 from megarl.records import Event
 from megarl.rollout.replay import Replay
 from megarl.stop import StopRequest
+from megarl.trainer.collectives import is_lead
 
 
 def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, report: Callable[[Event], None]) -> None:
@@ -23,7 +24,9 @@ def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, rep
 
     initialize_groups(job.layout, timedelta(minutes=job.config.cluster.timeout_minutes))
     if coordinator is None:
-        Loop(job, device, Replay(job.config, job.model.architecture, job.state.ledger), None, stop, report).run()
+        copy_to = job.folder.rollouts if job.config.run.save_rollouts and is_lead() else None
+        replay = Replay(job.config, job.model.architecture, job.state.ledger, copy_to)
+        Loop(job, device, replay, None, stop, report).run()
     else:
         from megarl.rollout.client import RolloutClient
 

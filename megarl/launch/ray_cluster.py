@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from megarl.job import Job
-from megarl.processes import kill
+from megarl.processes import kill, kill_when_orphaned
 from megarl.stop import STOP_SIGNALS
 
 NAMESPACE = "megarl"
@@ -42,14 +42,32 @@ def keep_on_loopback() -> None:
 
 
 @contextlib.contextmanager
+def signals_kept_from_ray() -> Iterator[None]:
+    """Around `ray.init`, which installs a SIGTERM handler of its own that exits without saving.
+
+    A scheduler signals every process of a job. Ray's inherit the blocked signals, so they outlast the save.
+    """
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
 def local_ray(job: Job, coordinator_name: str | None = None) -> Iterator[Any]:
     """Start Ray and, unless the job replays, the coordinator, which the block is given."""
     ray, coordinator = import_ray(), None
     before = set(psutil.Process().children(recursive=True))
+
+    def started() -> list[psutil.Process]:
+        return [child for child in psutil.Process().children(recursive=True) if child not in before]
+
     try:
-        # A scheduler signals every process of a job. Ray's inherit this mask, so they outlast the save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with signals_kept_from_ray():
             ray.init(
                 address="local",
                 namespace=NAMESPACE,
@@ -58,8 +76,8 @@ def local_ray(job: Job, coordinator_name: str | None = None) -> Iterator[Any]:
                 include_dashboard=False,
                 log_to_driver=False,
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            # If this process is killed, Ray's agents would go on for a minute, trying to report it.
+            kill_when_orphaned(started())
         if not job.config.rollout.replay:
             from megarl.rollout.coordinator import start_coordinator
 
@@ -67,9 +85,9 @@ def local_ray(job: Job, coordinator_name: str | None = None) -> Iterator[Any]:
         yield coordinator
     finally:
         interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C must not leave them running.
-        started = [child for child in psutil.Process().children(recursive=True) if child not in before]
+        processes = started()
         if coordinator:
             ray.wait([coordinator.stop.remote()], timeout=3)
         ray.shutdown()
-        kill(started)
+        kill(processes)
         signal.signal(signal.SIGINT, interrupt)

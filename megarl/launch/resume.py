@@ -22,7 +22,7 @@ def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
     damaged = []
     for path in reversed(by_step(job.folder.checkpoints).values()):
         try:
-            run = read_manifest(path).run
+            run = read_manifest(path)
         except DamagedCheckpoint as error:
             damaged.append(error)
             continue

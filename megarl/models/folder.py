@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import UserError, missing_path
-from megarl.files import fingerprint, read_json_object, write_json
+from megarl.files import fingerprint, read_json_object, user_path, write_json
 from megarl.models.architecture import Architecture, read_architecture
 from megarl.models.hf_index import locate_tensors, weight_files
 from megarl.models.manifest import MANIFEST, read_manifest
@@ -70,7 +70,7 @@ class ModelFolder:
 
 def open_model(name: str | Path, setting: str, check: Callable[[Architecture], object] | None = None) -> ModelFolder:
     """Find and check a folder, or download a model. `check` can refuse it before its weights are fetched."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     is_remote = not path.exists() and _could_be_hub_name(str(name))
     if is_remote:
         path = _download(str(name), setting, ["config.json"], quiet=True)

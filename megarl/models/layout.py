@@ -31,10 +31,6 @@ class Layout:
         """A packed micro-batch is padded to a multiple of this, so that it splits evenly."""
         return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
 
-    def layers_on(self, pipeline_rank: int) -> list[int]:
-        stages = [stage for stage, layers in enumerate(self.stage_layers) for _ in range(layers)]
-        return [layer for layer, stage in enumerate(stages) if stage % self.pp == pipeline_rank]
-
     def __str__(self) -> str:
         sizes = {"tp": self.tp, "pp": self.pp, "vpp": self.vpp, "cp": self.cp, "ep": self.ep}
         return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size > 1), f"dp {self.dp}"])

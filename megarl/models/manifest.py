@@ -1,6 +1,5 @@
 """megarl.json, which marks a Megatron-format folder, versions it and lists its files. Imports no torch."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,6 @@ class DamagedCheckpoint(UserError):
     """A file of a Megatron-format folder is missing or cut short."""
 
 
-@dataclass(frozen=True)
-class Manifest:
-    files: dict[str, int]
-    run: dict[str, Any] | None  # The state of training. A converted folder has none.
-
-
 def write_manifest(folder: Path, run: dict[str, Any] | None) -> None:
     """The last file to be written: it vouches for all the others."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -30,12 +23,9 @@ def write_manifest(folder: Path, run: dict[str, Any] | None) -> None:
     write_json(folder / MANIFEST, content)
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Raises unless this release can read the folder and the folder is whole."""
-    try:
-        content = read_json_object(folder / MANIFEST)
-    except UserError as error:
-        raise DamagedCheckpoint(str(error)) from error
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """The state of training, which a converted folder lacks. Raises unless the folder is whole and readable."""
+    content = _read_json(folder / MANIFEST)
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
@@ -48,9 +38,19 @@ def read_manifest(folder: Path) -> Manifest:
         if not path.is_file():
             raise DamagedCheckpoint(f"{path} is missing. Copy the checkpoint again, or use another.")
         # People edit a chat template or a generation config on purpose; tensors are never edited.
-        if path.suffix not in (".json", ".jinja", ".yaml") and path.stat().st_size != size:
+        if path.suffix == ".json":
+            if path.stat().st_size != size:
+                _read_json(path)
+        elif path.suffix != ".jinja" and path.stat().st_size != size:
             raise DamagedCheckpoint(
                 f"{path} is truncated or changed: it has {path.stat().st_size} bytes and was written with "
                 f"{size}. Copy the checkpoint again, or use another."
             )
-    return Manifest(content["files"], content.get("run"))
+    return content.get("run")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return read_json_object(path)
+    except UserError as error:
+        raise DamagedCheckpoint(str(error)) from error

@@ -52,6 +52,9 @@ class MegatronReader:
             self._entries, self._storage = metadata.state_dict_metadata, metadata.storage_data
         except Exception as error:  # A damaged pickle raises almost anything.
             raise UserError(f"{folder / '.metadata'} is refused: {error}.") from error
+        for place in self._storage.values():
+            if Path(place.relative_path).name != place.relative_path or place.transform_descriptors:
+                raise UserError(f"{folder / '.metadata'} is refused: {place.relative_path} is not a plain file in it.")
         expected = _stacked_shapes(model)
         stored = {
             key: tuple(entry.size)
@@ -99,7 +102,7 @@ class MegatronReader:
 
     def _load(self, index: MetadataIndex) -> Any:
         place = self._storage[index]
-        path = self._folder / Path(place.relative_path).name
+        path = self._folder / place.relative_path
         try:
             with path.open("rb") as file:
                 file.seek(place.offset)

@@ -11,6 +11,8 @@ from megarl.errors import UserError
 from megarl.records import Problem, Score
 from megarl.rewards import worker
 
+_LOAD_SECONDS = 600
+
 
 class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
@@ -22,7 +24,9 @@ class RewardPool:
     async def check(self) -> None:
         """Raise what went wrong when the reward function was loaded."""
         try:
-            await asyncio.wrap_future(self._pool.schedule(worker.check))
+            await asyncio.wait_for(asyncio.wrap_future(self._pool.schedule(worker.check)), _LOAD_SECONDS)
+        except TimeoutError as error:
+            raise UserError(f"reward.path: {self._config.path} does not load within {_LOAD_SECONDS} s.") from error
         except (ProcessExpired, BrokenExecutor) as error:
             raise UserError(f"reward.path: loading {self._config.path} ends the process.") from error
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from megarl.config.schema import RewardConfig
 from megarl.errors import MegarlError, UserError, nearest
+from megarl.files import user_path
 from megarl.processes import die_with_parent
 from megarl.records import Problem, Score
 
@@ -61,7 +62,7 @@ def _load_built_in(name: str) -> Callable[..., Any]:
 
 
 def _load_file(config: RewardConfig) -> Callable[..., Any]:
-    path = Path(str(config.path)).expanduser().resolve()
+    path = user_path(config.path).resolve()
     sys.path[:0] = [str(path.parent), str(Path.cwd())]  # Reward files import their siblings either way.
     spec = importlib.util.spec_from_file_location("megarl_user_reward", path)
     if spec is None or spec.loader is None:

@@ -1,11 +1,12 @@
 """Training on saved rollouts. Needs neither Ray nor an engine."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megarl.config.schema import Config
 from megarl.errors import UserError, missing_path
-from megarl.files import by_step, step_name
+from megarl.files import by_step, replacing, step_name, user_path
 from megarl.models.architecture import Architecture
 from megarl.records import Ledger, Metrics, Rollout, Row
 from megarl.rollout.outcomes import Outcome, training_metrics
@@ -16,7 +17,7 @@ from megarl.rollout.source import Opened
 
 def replay_files(config: Config) -> dict[int, Path]:
     """The file of each step of the run."""
-    folder = Path(str(config.rollout.replay)).expanduser()
+    folder = user_path(config.rollout.replay)
     if not folder.exists():
         raise missing_path("rollout.replay", folder)
     files = by_step(folder, ".jsonl") or by_step(folder / "rollouts", ".jsonl")
@@ -29,7 +30,8 @@ def replay_files(config: Config) -> dict[int, Path]:
 
 
 class Replay:
-    def __init__(self, config: Config, model: Architecture, ledger: Ledger) -> None:
+    def __init__(self, config: Config, model: Architecture, ledger: Ledger, copy_to: Path | None = None) -> None:
+        self._copy_to = copy_to
         self._config, self._model, self._ledger = config, model, ledger
         self._files = replay_files(config)
 
@@ -71,6 +73,10 @@ class Replay:
         def fetch(numbers: Iterable[int]) -> list[Row]:
             return [saved.row for saved in read(numbers)]
 
+        if self._copy_to:
+            self._copy_to.mkdir(exist_ok=True)
+            with path.open(encoding="utf-8") as saved_file, replacing(self._copy_to / path.name) as copy:
+                shutil.copyfileobj(saved_file, copy)
         index = build_index(outlines, list(members.values()))
         return Rollout(index, fetch, has_logprobs, self._ledger, training_metrics(outcomes))
 

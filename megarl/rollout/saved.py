@@ -73,7 +73,7 @@ def parse_line(line: bytes, place: str, model: Architecture, correct_at: float) 
         raise UserError(f"{place}: `reward` must be finite, not {reward}.")
     logprobs = field("logprobs", (list, type(None)), "a list of numbers")
     if logprobs is not None:
-        if len(logprobs) != len(output) or not all(type(x) in (int, float) for x in logprobs):
+        if len(logprobs) != len(output) or not all(type(x) in (int, float) and math.isfinite(x) for x in logprobs):
             raise UserError(f"{place}: `logprobs` must hold a number for each of `output_ids`.")
         logprobs = np.array(logprobs, np.float32)
     return SavedRow(

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
-from megarl.errors import RunError
+from megarl.errors import RunError, UserError
 from megarl.rollout.engine import EngineSettings
 from megarl.rollout.ports import LOOPBACK
 from megarl.tracking.logs import tail
@@ -66,6 +66,8 @@ class ServerProcess:
 
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
+            if status == 2:  # Its argument parser.
+                raise UserError(f"rollout.server_args: {tail(self._log, lines=1)}")
             raise self.error(f"ended with status {status}")
 
     def error(self, what: str) -> RunError:

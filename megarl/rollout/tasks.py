@@ -45,7 +45,10 @@ class Tasks:
         sets = {"training": self.train, "held-out": self._held_out}
         counts = " and ".join(f"{len(prompts)} {name}" for name, prompts in sets.items() if prompts)
         verb = "dropped" if self._job.config.data.overlong == "drop" else "cut"
-        return [Notice(f"{counts} problems, {self.steps} steps")] + [
+        notices = [Notice(f"{counts} problems, {self.steps} steps")]
+        if self._job.config.rollout.samples == 1:
+            notices.append(Notice("with rollout.samples=1 every advantage is 0, so rewards teach nothing", True))
+        return notices + [
             Notice(f"{prompts.overlong} {name} prompts are longer than {self._limit} tokens and were {verb}", True)
             for name, prompts in sets.items()
             if prompts.overlong

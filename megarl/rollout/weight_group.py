@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.errors import RunError
 from megarl.records import GroupAddress
 from megarl.rollout.ports import LOOPBACK
 
@@ -34,10 +35,13 @@ def join_group(address: GroupAddress, rank: int) -> Any:
 
 def broadcast(group: Any, tensor: Tensor, check: Callable[[], None] | None = None) -> None:
     """Send from rank 0. `check` waits briefly, and raises if a server refused and so will never receive."""
-    work = group.broadcast(tensor, 0)
-    while check and not work.is_completed():
-        check()
-    work.wait()
+    try:
+        work = group.broadcast(tensor, 0)
+        while check and not work.is_completed():
+            check()
+        work.wait()
+    except RuntimeError as error:
+        raise RunError(f"The weight push broke off; a server has probably died: {error}") from error
 
 
 def _group(store: dist.Store, address: GroupAddress, rank: int) -> Any:

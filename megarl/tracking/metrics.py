@@ -5,6 +5,7 @@ import math
 import os
 from pathlib import Path
 
+from megarl.errors import UserError
 from megarl.files import replacing
 from megarl.records import Metrics
 
@@ -26,10 +27,10 @@ METRICS = {
     "train/skipped": "Updates in this step that were skipped for a non-finite gradient.",
     "train/rows": "Rows that had a gradient and were computed.",
     "train/tokens": "Tokens that the updates computed, after sharing and dropping.",
-    "train/entropy": "The mean over the computed rows' response tokens, as are the next four.",
-    "train/ppo_kl": "The pre-update log-prob less the current one.",
-    "train/pg_clipfrac": "The share of tokens that the ratio's clip stopped.",
-    "train/pg_clipfrac_lower": "The share of tokens that the dual clip stopped.",
+    "train/entropy": "The mean over the computed rows' response tokens.",
+    "train/ppo_kl": "The pre-update log-prob less the current one, over the same tokens.",
+    "train/pg_clipfrac": "The share of all response tokens that the ratio's clip stopped.",
+    "train/pg_clipfrac_lower": "The share of all response tokens that the dual clip stopped.",
     "train/kl": "The KL estimate against the reference, where there is one.",
     "time/step": "Wall seconds, without evaluating and saving.",
     "time/rollout": "Of which generating and scoring,",
@@ -56,7 +57,11 @@ class MetricsFile:
     def read(self) -> list[Metrics]:
         """Every whole line. A kill can leave half a line at the end."""
         *lines, _ = self._path.read_text().split("\n") if self._path.exists() else [""]
-        return [json.loads(line) for line in lines]
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            line = getattr(error, "doc", "")[:60]
+            raise UserError(f"{self._path} has a line that is not JSON: {line!r}. Remove it.") from error
 
     def append(self, step: int, metrics: Metrics) -> None:
         with self._path.open("a") as file:

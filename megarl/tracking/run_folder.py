@@ -17,6 +17,10 @@ from megarl.tracking.metrics import MetricsFile
 
 _HEADER = "# megarl run folder, format version "
 FORMAT_VERSION = 1
+_UNFINISHED = (
+    ".hf.partial", ".hf.old.partial", "checkpoints/.step-*.partial", "snapshots/.step-*.partial",
+    "rollouts/.step-*.partial",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class RunFolder:
 
     def rewind(self, step: int | None, config_yaml: str) -> Path | None:
         """Move all that came after the checkpoint of `step`, or all there is, to a new folder and return it."""
-        for partial in [*self.path.glob(".*.partial"), *self.path.glob("*/.*.partial")]:
+        for partial in (path for pattern in _UNFINISHED for path in list(self.path.glob(pattern))):
             shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
         config, last = self.path / "config.yaml", -1 if step is None else step
         lines = self.metrics.read() if self._version() else []

@@ -1,23 +1,23 @@
 """Saving and loading Megatron distributed checkpoints."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
 
 from megarl.config.show import public_tree
-from megarl.files import step_name
 from megarl.job import Job, Resume, RunState
 from megarl.models.manifest import write_manifest
 from megarl.models.megatron_files import MegatronReader
-from megarl.records import Metrics
-from megarl.trainer.collectives import on_lead
+from megarl.trainer.collectives import on_lead, together
 from megarl.trainer.saving import shared_folder
 from megarl.trainer.trainer import Trainer
 
 
-def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metrics) -> None:
+def save_checkpoint(job: Job, trainer: Trainer, state: RunState, path: Path) -> None:
     optimizer_format = job.config.checkpoint.optimizer_format
     run = {
         "state": asdict(state),
@@ -25,14 +25,13 @@ def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metric
         "layout": asdict(job.layout),
         "dtype": job.dtype,
         "inputs": job.inputs,
-        "metrics": {name: value for name, value in metrics.items() if value == value},  # JSON has no NaN.
         "config": public_tree(job.config),
     }
-    with shared_folder(job.folder.checkpoints / step_name(state.step)) as folder:
+    with shared_folder(path) as folder:
         with trainer.optimizer.state_on_device(changes=False):
             weights = _weights(trainer)
             optimizer = _optimizer_state(trainer, weights, optimizer_format, is_loading=False)
-            dist_checkpointing.save({"model": weights, "optimizer": optimizer}, str(folder))
+            together(lambda: _save({"model": weights, "optimizer": optimizer}, folder))
         on_lead(lambda: job.model.copy_companions(folder, job.dtype))
         on_lead(lambda: write_manifest(folder, run))
 
@@ -49,6 +48,14 @@ def load_optimizer(trainer: Trainer, resume: Resume) -> None:
             else:
                 part.load_parameter_state_from_dp_reshardable(loaded[number])
     trainer.optimizer.set_updates(resume.state.updates)
+
+
+def _save(state: dict[str, Any], folder: Path) -> None:
+    try:
+        dist_checkpointing.save(state, str(folder))
+    except OSError:  # From the one file that rank 0 writes itself, while the others wait in a barrier.
+        torch.distributed.barrier()
+        raise
 
 
 def _metadata() -> dict[str, Any]:

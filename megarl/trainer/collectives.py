@@ -18,18 +18,24 @@ def gather_all[T](value: T) -> list[T]:
     return values
 
 
-def together[T](action: Callable[[], T]) -> T:
-    """This rank's result of `action`. If it fails for a known cause on one rank, it raises on all."""
+def failure_of(action: Callable[[], object]) -> MegarlError | None:
+    """Run `action` on every rank. If it fails for a known cause on any, all get that error."""
     failure = None
     try:
-        result = action()
+        action()
     except MegarlError as error:
         failure = error
     except OSError as error:
         failure = RunError(str(error))
-    for other in filter(None, gather_all(failure)):
-        raise other
-    return result
+    return next(filter(None, gather_all(failure)), None)
+
+
+def together[T](action: Callable[[], T]) -> T:
+    """This rank's result of `action`, unless it failed on any."""
+    results = []
+    if failure := failure_of(lambda: results.append(action())):
+        raise failure
+    return results[0]
 
 
 def on_lead[T](action: Callable[[], T]) -> T:

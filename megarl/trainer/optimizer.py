@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
@@ -24,10 +24,6 @@ class Optimizer:
         self._clip = config.clip_grad
         ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.modules = [DistributedDataParallel(model.config, ddp, chunk) for chunk in model.chunks]
-        # Losses already carry the mini-batch's denominator, so Megatron's division by tokens is left out.
-        model.config.finalize_model_grads_func = lambda modules, _, **options: finalize_model_grads(
-            modules, None, **options
-        )
         megatron_config = OptimizerConfig(
             lr=config.lr,
             weight_decay=config.weight_decay,

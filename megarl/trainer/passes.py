@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from megarl.trainer.microbatch import MicroBatch
 
 # From a micro-batch, its log-probs and its entropies, to its share of the mini-batch's loss.
 Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]
+# Called on every rank every few micro-batches, where a pass can be given up by raising.
+Pause = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,16 @@ class Passes:
     entropy_grad: bool = False
 
     @torch.no_grad()
-    def logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+    def logprobs(self, batches: Sequence[MicroBatch], pause: Pause) -> list[Tensor]:
         """Each micro-batch's [rows, longest response] on the last stage; nothing on the others."""
 
         def finish(_: MicroBatch, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
 
-        return self._run(self.model.chunks, batches, finish, forward_only=True)
+        stretches = self._stretches(batches, pause)
+        return [out for stretch in stretches for out in self._run(self.model.chunks, stretch, finish, True)]
 
-    def backward(self, modules: list[Any], batches: Sequence[MicroBatch], loss: Loss) -> None:
+    def backward(self, modules: list[Any], batches: Sequence[MicroBatch], loss: Loss, pause: Pause) -> None:
         """Accumulate and reduce the gradients of `modules`, which are the chunks in Megatron's DDP."""
 
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -42,7 +46,18 @@ class Passes:
             tokens = torch.tensor(len(batch.predictions.mine), dtype=torch.int)
             return loss(batch, output[0], output[1]), tokens, {}
 
-        self._run(modules, batches, finish, forward_only=False)
+        for stretch in self._stretches(batches, pause):
+            self._run(modules, stretch, finish, forward_only=False)
+        if batches:
+            # No token count: losses already carry the mini-batch's denominator.
+            finalize_model_grads(modules, num_tokens=None)
+
+    def _stretches(self, batches: Sequence[MicroBatch], pause: Pause) -> Iterator[Sequence[MicroBatch]]:
+        """A pipeline drains at the end of each, so its stretches are long enough to make that cheap."""
+        size = 16 * self.model.layout.pp if self.model.layout.pp > 1 else 4
+        for start in range(0, len(batches), size):
+            yield batches[start : start + size]
+            pause()
 
     def _run(
         self, modules: list[Any], batches: Sequence[MicroBatch], finish: Callable[..., Any], forward_only: bool
@@ -53,8 +68,6 @@ class Passes:
             output = module(batch.tokens, None, None, packed_seq_params=batch.attention, output_processor=predict)
             return output, partial(finish, batch)
 
-        if not batches:
-            return []
         results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(batches) for _ in modules],

@@ -1,19 +1,20 @@
 """Sending the policy's weights to the engines, in bounded buckets."""
 
+from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megarl.errors import RunError
 from megarl.job import Job
 from megarl.models.hf_files import buckets
 from megarl.models.megatron_model import Model
 from megarl.records import TensorSpec
 from megarl.rollout.push_check import verify_push
 from megarl.rollout.weight_group import WeightGroupHost, broadcast
-from megarl.trainer.collectives import on_lead
+from megarl.trainer.collectives import on_lead, together
 from megarl.trainer.gather import is_stage_lead, stage_tensors
 
 if TYPE_CHECKING:  # Replay runs without Ray.
@@ -37,7 +38,7 @@ class WeightPush:
 
     def push(self, version: int) -> None:
         self._all_servers("begin_update")
-        self._send_all(version)
+        together(partial(self._send_all, version))
         self._all_servers("end_update")
 
     def push_verified(self, version: int, servers_match: bool) -> None:
@@ -51,10 +52,14 @@ class WeightPush:
         return results
 
     def _send_all(self, version: int) -> None:
-        for bucket in buckets(stage_tensors(self._policy), self._bucket_bytes):
-            specs = [TensorSpec(name, tuple(tensor.shape), self._dtype) for name, tensor in bucket.items()]
-            flat = torch.cat([tensor.flatten() for tensor in bucket.values()]).view(torch.uint8)
-            received = self._client.ask("receive", self._name, specs, version)
-            broadcast(self._group, flat, check=partial(self._client.raise_if_failed, received))
-            self._client.result(received)
-        dist.barrier()  # The update ends only when every stage has sent its part.
+        tensors = stage_tensors(self._policy)
+        try:
+            for bucket in buckets(tensors, self._bucket_bytes):
+                specs = [TensorSpec(name, tuple(tensor.shape), self._dtype) for name, tensor in bucket.items()]
+                flat = torch.cat([tensor.flatten() for tensor in bucket.values()]).view(torch.uint8)
+                received = self._client.ask("receive", self._name, specs, version)
+                broadcast(self._group, flat, check=partial(self._client.raise_if_failed, received))
+                self._client.result(received)
+        except RunError:
+            deque(tensors, maxlen=0)  # The other ranks are still sending their parts.
+            raise

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from megarl.trainer.microbatch import MicroBatch, build_microbatch
 from megarl.trainer.offload import Offloaded
 from megarl.trainer.optimizer import Optimizer
 from megarl.trainer.packing import Plan, plan_microbatches
-from megarl.trainer.passes import Passes
+from megarl.trainer.passes import Passes, Pause
 from megarl.trainer.tally import Tally
 
 
@@ -37,6 +38,10 @@ class Annotated:
     tally: Tally
     old: Column | None = None  # For the rows after the first mini-batch.
     reference: Column | None = None
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.rollout.index.output_length.sum())
 
 
 class Trainer:
@@ -57,7 +62,7 @@ class Trainer:
         self._passes = Passes(self.policy, head, entropy_grad=bool(config.algorithm.entropy_coef))
         self._is_last_stage = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
 
-    def annotate(self, rollout: Rollout) -> Annotated:
+    def annotate(self, rollout: Rollout, pause: Pause) -> Annotated:
         """Advantages, mini-batches, and the gradient-free passes that the updates cannot do without."""
         index, algorithm = rollout.index, self._config.algorithm
         advantages = row_advantages(index, algorithm.std, algorithm.std_epsilon)
@@ -71,13 +76,13 @@ class Trainer:
         later = live[live >= size] if algorithm.old_logprobs == "trainer" else live[:0]
         if rollout.has_logprobs and has_tokens.any() and not len(later) and not (live < size).any():
             later = rows[has_tokens][:1]  # Otherwise nothing in this step would check the sampler.
-        step.old = self._column(self._passes, step, later)
+        step.old = self._column(self._passes, step, later, pause)
         if self._reference:
             with self._reference_weights.on_device(changes=False):
-                step.reference = self._column(self._reference, step, live)
+                step.reference = self._column(self._reference, step, live, pause)
         return step
 
-    def update(self, step: Annotated, number: int, rate: float) -> bool:
+    def update(self, step: Annotated, number: int, rate: float, pause: Pause) -> bool:
         """One optimizer step, on mini-batch `number`. False if it was skipped for a non-finite gradient."""
         algorithm, rows = self._config.algorithm, step.minibatches[number]
         tokens = int(step.rollout.index.output_length[rows].sum())
@@ -110,13 +115,16 @@ class Trainer:
             step.tally.add("train/rows", len(batch.row_numbers))
             step.tally.add("train/tokens", batch.size)
             for name, values in metrics.items():
-                step.tally.add_mean(f"train/{name}", values, batch.mask)
+                if values.dtype == torch.bool:  # A share of all tokens: a dropped row is never clipped.
+                    step.tally.add(f"train/{name}", (values & batch.mask).sum() / step.tokens)
+                else:
+                    step.tally.add_mean(f"train/{name}", values, batch.mask)
             if number == 0:
                 _tally_gap(step, batch, logprobs, fetched)
             return value
 
         self.optimizer.zero_grad()
-        self._passes.backward(self.optimizer.modules, batches, loss)
+        self._passes.backward(self.optimizer.modules, batches, loss, pause)
         norm = self.optimizer.step(rate)
         step.tally.norms.append(norm)
         return math.isfinite(norm)
@@ -132,10 +140,10 @@ class Trainer:
         ]
         return plan, batches, fetched
 
-    def _column(self, passes: Passes, step: Annotated, rows: Ints) -> Column:
+    def _column(self, passes: Passes, step: Annotated, rows: Ints, pause: Pause) -> Column:
         plan, batches, fetched = self._pack(step.rollout, rows)
         values: dict[int, Floats] = {}
-        for batch, logprobs in zip(batches, passes.logprobs(batches), strict=self._is_last_stage):
+        for batch, logprobs in zip(batches, passes.logprobs(batches, pause), strict=self._is_last_stage):
             values |= zip(batch.row_numbers.tolist(), batch.unpad(logprobs), strict=True)
             if passes is self._passes:
                 _tally_gap(step, batch, logprobs, fetched)

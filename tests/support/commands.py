@@ -72,7 +72,7 @@ class Command:
     def finish(self, status=None):
         """The output, once the command and every process that it started have ended."""
         output = self.process.communicate(timeout=800)[0]
-        assert status in (None, self.process.returncode), output
+        assert status in (None, self.process.returncode), output[-4000:]
         deadline = time.monotonic() + 20
         while left := self.processes():
             assert time.monotonic() < deadline, f"left behind: {[p.cmdline() for p in left]}"
