@@ -1,4 +1,4 @@
-"""Making sure that no process outlives the run."""
+"""The run's processes: keeping them light, and making sure that none outlives it."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,11 @@ def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def never_import_torch() -> None:
+    """For a process that needs only a tokenizer: transformers would spend seconds and 600 MB on torch."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def kill(processes: list[psutil.Process]) -> None:

@@ -7,6 +7,7 @@ import re
 from collections import deque
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import psutil
 

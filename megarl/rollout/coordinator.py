@@ -10,7 +10,7 @@ import ray
 from megarl.errors import Preempted, RunError
 from megarl.files import explain_write_error, replacing
 from megarl.job import Job
-from megarl.processes import die_with_parent
+from megarl.processes import die_with_parent, never_import_torch
 from megarl.records import GroupAddress, Ledger, Metrics, RolloutIndex, Task, TensorSpec
 from megarl.rollout.outcomes import evaluation_metrics, training_metrics
 from megarl.rollout.outline import build_index
@@ -43,6 +43,7 @@ def start_coordinator(job: Job, name: str | None = None) -> Any:
 class Coordinator:
     def __init__(self, job: Job, workers: list[Any]) -> None:
         die_with_parent()
+        never_import_torch()
         redirect_output(job.folder.log("coordinator"))
         self._job, self._workers = job, workers
         self._latest: dict[str, tuple[int, asyncio.Future[Any]]] = {}

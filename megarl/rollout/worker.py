@@ -10,7 +10,7 @@ import ray
 from megarl.envs.environment import Environment
 from megarl.envs.single_turn import SingleTurn
 from megarl.job import Job
-from megarl.processes import die_with_parent
+from megarl.processes import die_with_parent, never_import_torch
 from megarl.records import Group, Task
 from megarl.rewards.pool import RewardPool
 from megarl.rollout.engine import Engine, EngineSettings
@@ -30,6 +30,8 @@ class GroupSummary:
 class RolloutWorker:
     def __init__(self, job: Job, number: int) -> None:
         die_with_parent()
+        if job.engine == "sglang":
+            never_import_torch()
         redirect_output(job.folder.log(f"worker-{number}"))
         self._job, self._number = job, number
         self._gpu = job.gpus[job.layout.ranks + number] if job.on_gpu else None
