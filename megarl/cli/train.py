@@ -31,6 +31,7 @@ def train(
             print(to_yaml(config), end="")
         return
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang sets it. Both ends of the push must agree.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors in huge pages: far fewer page faults.
     stop = StopRequest()
     stop.listen()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script that starts us with & leaves it ignored.

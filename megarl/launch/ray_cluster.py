@@ -22,6 +22,8 @@ _ENVIRONMENT = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # The job assigns the GPUs.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the folder and install again.
     "no_grpc_proxy": "*",
+    # Actors compute on threads other than the main one, whose arenas glibc shrinks after every pass.
+    "MALLOC_ARENA_MAX": "1",
 }
 
 

@@ -48,6 +48,10 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return make
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
+
+
 def _cuda_type_name(parameter: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result: Any = torch.Tensor.type(parameter, *args, **kwargs)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
@@ -87,6 +91,10 @@ def run_megatron_on_cpu() -> None:
     modules["megatron.core.transformer.moe.token_dispatcher"].maybe_move_tensor_to_cpu = (
         lambda tensor, as_numpy=False, **_: tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
+    # For speed and memory: these work in place, and gloo would copy the whole buffer even for a single rank.
+    buffers = modules["megatron.core.distributed.param_and_grad_buffer"]
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        setattr(buffers, name, _unless_alone(getattr(buffers, name)))
     # These two are process-wide. Tied embeddings are moved with .cuda() before stages exchange them, and the
     # distributed optimizer compares Parameter.type() with "torch.cuda.FloatTensor".
     torch.Tensor.cuda = lambda self, *_, **__: self  # type: ignore[method-assign]

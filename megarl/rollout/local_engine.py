@@ -7,6 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -21,6 +22,17 @@ from megarl.rollout.local_decoding import ATTENTION, Request, attention, decode
 from megarl.rollout.weight_group import broadcast, join_group
 
 _Waiting = tuple[Request, asyncio.Future[Row]]
+
+_FEW_ROWS = 128
+
+
+def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """With few rows, as in decoding, the CPU's matrix product is a quarter faster with the weight on the left."""
+    rows = inputs.flatten(0, -2)
+    if len(rows) > _FEW_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs = (layer.weight @ rows.T).T.contiguous()
+    return (outputs if layer.bias is None else outputs + layer.bias).view(*inputs.shape[:-1], -1)
 
 
 class LocalEngine:
@@ -92,6 +104,9 @@ class LocalEngine:
             model.cuda()
         for weight in model.parameters():
             weight.data = weight.data.clone()  # Weights that map the file are unaligned, which changes rounding.
+        if settings.gpu is None:
+            for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+                linear.forward = partial(_linear, linear)  # type: ignore[method-assign, assignment]
         return model.eval().requires_grad_(False)
 
     async def _run_batches(self) -> None:

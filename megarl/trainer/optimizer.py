@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from megarl.config.schema import OptimConfig
@@ -66,8 +65,9 @@ class Optimizer:
             self._megatron.prepare_grads()
             norm = self._megatron.get_grad_norm()
             if math.isfinite(norm):
-                if self._clip is not None and (parameters := [p for *_, p in self._parameters()]):
-                    clip_grad_by_total_norm_fp32(parameters, self._clip, norm)
+                if self._clip is not None:  # In place, where Megatron's own makes a copy without TE or apex.
+                    parameters = [parameter for *_, parameter in self._parameters()]
+                    torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, torch.as_tensor(norm))
                 for _, group, _ in self._parameters():
                     group["lr"] = rate
                 self._megatron.step_with_ready_grads()
