@@ -3,8 +3,29 @@
 The public Python API is what `__all__` lists. Every other module is internal.
 """
 
-from megarl.config.load import load_config
-from megarl.errors import UserError
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megarl.algorithms.objective import LossInputs, Objective, TokenLoss
+    from megarl.config.load import load_config
+    from megarl.config.schema import AlgorithmConfig
+    from megarl.envs.environment import Environment, Sampler
+    from megarl.errors import UserError
+    from megarl.records import Episode, Group, Row, Score, Task
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load_config"]
+__all__ = [
+    "AlgorithmConfig", "Environment", "Episode", "Group", "LossInputs", "Objective", "Row", "Sampler", "Score",
+    "Task", "TokenLoss", "UserError", "load_config",
+]  # fmt: skip
+
+# In the order of their cost: only the last imports torch.
+_HOMES = ("errors", "records", "config.schema", "config.load", "envs.environment", "algorithms.objective")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'megarl' has no attribute {name!r}")
+    modules = (importlib.import_module(f"megarl.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

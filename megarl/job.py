@@ -1,7 +1,7 @@
 """A checked run: the config, with all that was worked out before anything started. Imports no torch."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megarl.config.schema import Config
@@ -13,19 +13,27 @@ from megarl.tracking.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class RunState:
-    """Where training stands. With the weights and the optimizer's tensors, it is all that a resume needs."""
+class Progress:
+    """Of one model's optimizer."""
 
-    step: int = 0
     updates: int = 0  # Adam's step count.
     skipped: int = 0  # Non-finite gradients in a row.
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Where training stands. With the weights and the optimizers' tensors, it is all that a resume needs."""
+
+    step: int = 0
+    progress: dict[str, Progress] = field(default_factory=dict)  # Of the policy, and of a critic.
     failed_steps: int = 0  # Steps in a row in which no episode was scored.
     ledger: Ledger = Ledger()
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "RunState":
         ledger = Ledger(**state["ledger"] | {"pending": tuple(state["ledger"]["pending"])})
-        return replace(cls(**state), ledger=ledger)
+        progress = {name: Progress(**values) for name, values in state["progress"].items()}
+        return replace(cls(**state), ledger=ledger, progress=progress)
 
 
 @dataclass(frozen=True)

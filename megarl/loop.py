@@ -2,22 +2,20 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
-from megarl.algorithms.schedule import learning_rate
 from megarl.config.show import to_yaml
 from megarl.errors import MegarlError, RunError
-from megarl.job import Job
+from megarl.job import Job, RunState
 from megarl.records import Event, Metrics, Notice, Phase, Rollout, StepDone
 from megarl.rollout.source import RolloutSource
 from megarl.seeds import derive_seed
 from megarl.stop import StopRequest
 from megarl.tracking.stopwatch import Stopwatch
-from megarl.trainer.checkpoint import load_optimizer
+from megarl.trainer.checkpoint import load_optimizers
 from megarl.trainer.collectives import failure_of, on_lead, together
 from megarl.trainer.keeper import Keeper
 from megarl.trainer.push import WeightPush
@@ -48,8 +46,8 @@ class Loop:
             report(notice)
         self._trainer = Trainer(job, device)
         if job.resume:
-            load_optimizer(self._trainer, job.resume)
-        self._push = servers and WeightPush(job, self._trainer.policy, servers)
+            load_optimizers(self._trainer, job.resume)
+        self._push = servers and WeightPush(job, self._trainer.policy.model, servers)
         if self._push:
             self._push.push_verified(job.state.step, servers_match=not job.resume and not job.model.is_megatron)
         # Only now, with nothing left to refuse, does the run touch what its folder holds.
@@ -69,7 +67,7 @@ class Loop:
                 metrics = self._train(step, rollout)
             with clock.phase("push"):
                 failure = failure_of(self._stop.check) or failure_of(partial(self._push_weights, step))
-            metrics = rollout.metrics | metrics | clock.metrics()
+            metrics = rollout.metrics | {"rollout/rows": len(rollout.index)} | metrics | clock.metrics()
             on_lead(partial(self._job.folder.metrics.append, step, metrics))
             self._report(StepDone(step, self._steps, metrics))
             if failure := failure or self._reward_failure(rollout):
@@ -77,29 +75,22 @@ class Loop:
                 raise failure
             self._evaluate_and_save(is_evaluated=False)
         self._enter("export")
-        export_hf(self._job, self._trainer.policy, self._job.folder.hf)
+        export_hf(self._job, self._trainer.policy.model, self._job.folder.hf)
         self._report(Notice(f"the trained model is in {self._job.folder.hf}"))
 
     def _train(self, step: int, rollout: Rollout) -> Metrics:
-        optim, state = self._job.config.optim, self._state
-        rate = learning_rate(optim, step, self._steps)
         pause: Callable[[], None] = partial(self._intact, self._stop.check)
-        annotated = self._trainer.annotate(rollout, pause)
-        started, count = time.monotonic(), len(annotated.minibatches)
-        for number in range(count):
-            if self._trainer.update(annotated, number, rate, pause):
-                state = replace(state, updates=state.updates + 1, skipped=0)
-            elif (state := replace(state, skipped=state.skipped + 1)).skipped >= optim.max_skipped:
-                raise RunError(
-                    f"The gradient was not finite in {state.skipped} updates in a row, the last in step {step}. "
-                    "Look for extreme rewards, or lower optim.lr and resume."
-                )
+        work = self._trainer.annotate(rollout, step, self._steps, pause)
+        started = time.monotonic()
+        for done, update in enumerate(work.updates, 1):
+            update(pause)
             # Half a step cannot be saved, so a stop now either waits for its end or saves nothing.
-            seconds_left = (time.monotonic() - started) / (number + 1) * (count - number - 1)
+            seconds_left = (time.monotonic() - started) / done * (len(work.updates) - done)
             pause = partial(together, self._stop.check if seconds_left > _FINISH_SECONDS else lambda: None)
-        failed_steps = 0 if count else state.failed_steps + 1
-        self._state = replace(state, step=step, ledger=rollout.ledger, failed_steps=failed_steps)
-        return annotated.tally.combine() | {"train/lr": rate, "train/updates": state.updates}
+        progress = {learner.name: learner.progress for learner in self._trainer.learners}
+        failed_steps = self._state.failed_steps + 1 if rollout.warnings and not work.updates else 0
+        self._state = RunState(step, progress, failed_steps, rollout.ledger)
+        return work.metrics()
 
     def _push_weights(self, step: int) -> None:
         if self._push:
@@ -108,7 +99,7 @@ class Loop:
     def _reward_failure(self, rollout: Rollout) -> MegarlError | None:
         for warning in rollout.warnings:
             self._report(Notice(warning, warning=True))
-        if rollout.warnings and (failed := self._state.failed_steps) >= min(_FAILED_STEPS, self._steps):
+        if (failed := self._state.failed_steps) >= min(_FAILED_STEPS, self._steps):
             return RunError(f"No episode was scored in {failed} step(s) in a row: {rollout.warnings[0]}")
         return None
 

@@ -21,6 +21,7 @@ class Problem:
     answer: Any
     source: str
     extra_info: dict[str, Any] | None = None
+    is_critique: bool = False  # RISE: the answer is the rating that a solution deserves.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Task:
     samples: int
     sampling: Sampling
     seed: int | None
+    is_training: bool = True
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Score:
     correct: bool = False
     status: Literal["ok", "timeout", "error"] = "ok"
     error: str = ""
+    extras: dict[str, float] = field(default_factory=dict)  # Logged as reward/extra/NAME.
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Group:
 
     episodes: list[Episode]
     problem: Problem
+    kind: str = ""  # Names the metrics of an environment's further groups.
+    counts: dict[str, int] = field(default_factory=dict)  # Summed over the step, and logged as env/NAME.
 
     @property
     def scored(self) -> list[Episode]:

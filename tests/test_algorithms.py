@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 
 from megarl.algorithms.advantages import group_advantages
 from megarl.algorithms.aggregation import Aggregator
-from megarl.algorithms.clipped import clipped_loss
+from megarl.algorithms.gae import generalized_advantages, token_rewards, value_loss, whitening
 from megarl.algorithms.kl import kl_estimate
-from megarl.algorithms.objective import LossInputs, total_loss
+from megarl.algorithms.methods import make_objective
+from megarl.algorithms.objective import LossInputs
 from megarl.algorithms.schedule import learning_rate
 from megarl.config.schema import AlgorithmConfig, OptimConfig
+from megarl.envs.rise import quota
 
 CASES = {
     c["id"]: c for c in json.loads((Path(__file__).parent / "reference/objective_vectors.json").read_text())["cases"]
@@ -36,24 +39,45 @@ def tensors(case):
     return values | {"mask": values["mask"].bool()}
 
 
-def policy_loss(case, splits=None, horizon=1):
-    params, given = case["params"], tensors(case)
+def config_of(params):
+    settings = {
+        "clip_low": params.get("clip_low", 0.2),
+        "clip_high": params.get("clip_high", 0.2),
+        "dual_clip": params["dual_clip"],
+        "log_ratio_clamp": params["log_ratio_clamp"],
+    }
+    if "adaptive" in params:
+        settings |= {"objective": "acpo"} | {f"acpo_{name}": value for name, value in params["adaptive"].items()}
+    if cispo := params.get("cispo"):
+        settings |= {"objective": "cispo", "cispo_low": cispo["is_low"], "cispo_high": cispo["is_high"]}
+    if select := params.get("entropy_select"):
+        settings |= {"objective": f"entropy_{select['keep']}", "entropy_ratio": select["ratio"]}
+    if "ar_alpha" in params:
+        settings |= {"objective": "ar_lopti", "ar_alpha": params["ar_alpha"], "ar_tau": params["ar_tau"]}
+        settings |= {
+            "ar_negative_weight": params["ar_neg_adv_weight"],
+            "lopti_threshold": params["lopti_prob_threshold"],
+        }
+    return AlgorithmConfig(**settings)
+
+
+def policy_loss(case, splits=None, horizon=1, pass_number=0):
+    """Each split is a micro-batch, and also ACPO's scope."""
+    given, objective = tensors(case), make_objective(config_of(case["params"]))
     mask = given["mask"]
-    config = AlgorithmConfig(
-        clip_low=params.get("clip_low", params.get("clip_range")),
-        clip_high=params.get("clip_high", params.get("clip_range")),
-        dual_clip=params.get("dual_clip"),
-        log_ratio_clamp=params.get("log_ratio_clamp"),
-    )
-    aggregate = Aggregator(params["aggregation"], len(mask), int(mask.sum()), horizon)
+    kept = objective.kept_lengths(mask.sum(-1).numpy()).sum()
+    aggregate = Aggregator(case["params"]["aggregation"], len(mask), int(mask.sum()), horizon, kept)
     advantages = given["advantages"].reshape(len(mask), -1).expand(mask.shape)
-    columns = [mask, given["log_prob"], given["old_log_prob"], advantages, torch.zeros(mask.shape)]
-    results = [
-        total_loss(clipped_loss, LossInputs(*(column[rows] for column in columns)), config, aggregate)
-        for rows in splits or [slice(None)]
-    ]
-    loss = sum(value for value, _ in results)
-    return loss, torch.autograd.grad(loss, given["log_prob"])[0], results[0][1], mask
+    columns = [mask, given["log_prob"], given["old_log_prob"], advantages, given.get("entropy", mask * 0.0)]
+    results = []
+    for rows in splits or [slice(None)]:
+        inputs = LossInputs(*(column[rows] for column in columns), pass_number=pass_number)
+        if objective.uses_statistics:
+            by_row = objective.row_statistics(inputs.mask, inputs.logprobs, inputs.old_logprobs)
+            inputs = replace(inputs, statistics=by_row.sum(0).expand_as(by_row))
+        results.append(objective.total_loss(inputs, aggregate))
+    loss = sum(result.loss for result in results)
+    return loss, torch.autograd.grad(loss, given["log_prob"])[0], results[0].metrics, mask
 
 
 @pytest.mark.parametrize("name", [name for name in named("grpo_", "episode_advantage") if name != "grpo_degenerate"])
@@ -86,15 +110,70 @@ def test_shuffled_groups_of_four_three_and_one(std):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in named("ppo_", "dapo_") if name not in ("dapo_seq-mean-token-sum-norm", "dapo_split")]
+    "name", [n for n, case in CASES.items() if case["kind"] == "policy_loss" and n != "dapo_seq-mean-token-sum-norm"]
 )
-def test_clipped_loss(name):
+def test_policy_loss(name):
     expected = CASES[name]["expected"]
     loss, gradient, metrics, mask = policy_loss(CASES[name])
     close(loss, expected["loss"])
     close(gradient, expected["grad_log_prob"])
     for ours, theirs in {"pg_clipfrac": "clipfrac", "pg_clipfrac_lower": "clipfrac_lower", "ppo_kl": "ppo_kl"}.items():
         close(metrics[ours][mask].double().mean(), expected.get(theirs, 0))
+    if "clip_width" in expected:
+        close(metrics["bin0/width"][0] * mask, expected["clip_width"])
+        bins = [value for key, value in metrics.items() if key.endswith("/deviation")]
+        filled = [deviation[members & mask][0] for deviation, members in bins if (members & mask).any()]
+        close(torch.stack(filled), expected["nonempty_bin_ratio_std"])
+
+
+@pytest.mark.parametrize("name", named("acpo_scope"))
+def test_acpo_scopes(name):
+    loss, gradient, *_ = policy_loss(CASES[name], CASES[name]["params"]["micro_batches"])
+    close(loss, CASES[name]["expected"]["loss"])
+    close(gradient, CASES[name]["expected"]["grad_log_prob"])
+
+
+@pytest.mark.parametrize("name", named("ar_lopti"))
+def test_ar_lopti(name):
+    for number, expected in enumerate(CASES[name]["expected"]["passes"]):
+        loss, gradient, *_ = policy_loss(CASES[name], pass_number=number)
+        close(loss, expected["loss"])
+        close(gradient, expected["grad_log_prob"])
+
+
+@pytest.mark.parametrize("name", named("gae_"))
+def test_gae(name):
+    params, expected = CASES[name]["params"], CASES[name]["expected"]
+    given = {key: np.array(value, float) for key, value in CASES[name]["inputs"].items()}
+    mask = given["mask"].astype(bool)
+    rewards, advantages = np.zeros(mask.shape), np.zeros(mask.shape)
+    for row, live in enumerate(mask):
+        divergence = (given["old_log_prob"] - given["ref_log_prob"])[row, live]
+        rewards[row, live] = token_rewards(given["scores"][row], divergence, params["kl_coef"])
+        values = given["values"][row, live]
+        advantages[row, live] = generalized_advantages(rewards[row, live], values, params["gamma"], params["lam"])
+    mean, deviation = whitening(mask.sum(), advantages.sum(), (advantages**2).sum())
+    close(rewards, expected["token_rewards"])
+    close((advantages + given["values"]) * mask, expected["returns"])
+    close((advantages - mean) / deviation * mask, expected["advantages"])
+
+
+@pytest.mark.parametrize("name", named("value_"))
+def test_value_loss(name):
+    params, expected = CASES[name]["params"], CASES[name]["expected"]
+    mask, values, old, returns = (torch.tensor(x, dtype=torch.float64) for x in CASES[name]["inputs"].values())
+    losses, is_clipped = value_loss(values.requires_grad_(), old, returns, params["clip"])
+    loss = params["scale"] * Aggregator("token-mean", len(mask), int(mask.sum()), 1)(losses, mask.bool())
+    close(loss, expected["loss"])
+    close(torch.autograd.grad(loss, values)[0], expected["grad_values"])
+    close(is_clipped[mask.bool()].double().mean(), expected["clipfrac"])
+
+
+@pytest.mark.parametrize("name", named("verification_quota"))
+def test_verification_quota(name):
+    params = CASES[name]["params"]
+    quotas = [quota(params["critique_batch_size"], params["prompts"], n) for n in range(params["prompts"])]
+    assert quotas == CASES[name]["expected"]["per_prompt"]
 
 
 def test_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
@@ -136,7 +215,7 @@ def test_nothing_to_train_is_zero_not_nan(mode, rows):
     logprobs, ones = torch.full((rows, 3), -1.0, requires_grad=True), torch.ones(rows, 3)
     inputs = LossInputs(torch.zeros(rows, 3, dtype=torch.bool), logprobs, -ones, ones, ones, -ones)
     config = AlgorithmConfig(kl_coef=0.1, entropy_coef=0.1)
-    loss, _ = total_loss(clipped_loss, inputs, config, Aggregator(mode, rows, 0, 4))
+    loss = make_objective(config).total_loss(inputs, Aggregator(mode, rows, 0, 4)).loss
     assert loss == 0
     assert not torch.autograd.grad(loss, logprobs)[0].any()
 

@@ -215,21 +215,21 @@ def test_a_non_finite_gradient_is_skipped_as_if_its_rows_were_not_there(tiny, tm
 
 
 def test_several_non_finite_gradients_in_a_row_stop_the_run(tiny, tmp_path):
-    with pytest.raises(RunError, match="not finite in 3 updates in a row, the last in step 2"):
+    with pytest.raises(RunError, match="policy's gradient was not finite in 3 updates in a row"):
         run(tmp_path, tiny(), ranks=2, inject=partial(poison, {3, 4, 5}))
 
 
 def stop_during(update, patience, stop):
     from megarl import loop
-    from megarl.trainer.trainer import Trainer
+    from megarl.trainer.learner import Learner
 
-    original, calls, loop._FINISH_SECONDS = Trainer.update, iter(range(1, 999)), patience
+    original, calls, loop._FINISH_SECONDS = Learner.update, iter(range(1, 999)), patience
 
     def updating(*arguments):
         stop.is_set |= next(calls) == update and torch.distributed.get_rank() == 1
         return original(*arguments)
 
-    Trainer.update = updating
+    Learner.update = updating
 
 
 @pytest.mark.parametrize(

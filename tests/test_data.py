@@ -9,11 +9,13 @@ import pytest
 from megarl.config.schema import DataConfig
 from megarl.data.problems import read_problems
 from megarl.data.prompts import load_prompts
+from megarl.data.readers import data_sources
 from megarl.data.stream import PromptStream
 from megarl.errors import UserError
 from megarl.models.folder import open_model
 from megarl.records import Ledger
 from megarl.rollout.replay import Replay
+from tests.support.commands import megarl
 from tests.support.equality import replay_config
 from tests.support.tiny import make_tokenizer, write_jsonl
 
@@ -21,8 +23,12 @@ TOKENIZER = make_tokenizer()
 CHAT = [{"role": "user", "content": "hi"}]
 
 
+def read(path):
+    return read_problems(*data_sources("", str(path)), DataConfig(), needs_answer=True)
+
+
 def texts(path, limit=200, **settings):
-    prompts = load_prompts([path], DataConfig(**settings), TOKENIZER, limit, needs_answer=True)
+    prompts = load_prompts(data_sources("", str(path)), DataConfig(**settings), TOKENIZER, limit, needs_answer=True)
     return [TOKENIZER.decode(ids) for ids in prompts.ids], prompts.overlong
 
 
@@ -69,7 +75,7 @@ def test_answers_and_their_fields(tmp_path):
     ]
     path = tmp_path / "mine.jsonl"
     path.write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, records))).encode())
-    problems = list(read_problems(path, DataConfig(), needs_answer=True))
+    problems = read(path).problems
     assert [(p.answer, p.source, p.extra_info) for p in problems] == [
         ("5", "mine", None),
         ("0", "mine", None),
@@ -84,7 +90,7 @@ def test_answers_and_their_fields(tmp_path):
         (b"[1]", "line 1 must be one JSON object"),
         (b'{"prompt": "\xff"}', "line 1 is not UTF-8"),
         (b'{"text": "a"}', "no prompt; its fields are text.*data.prompt_key"),
-        (b'{"prompt": "a", "answer": 1}\n\n{"prompt": "a"}', "line 3 has no answer"),
+        (b'\n\n{"prompt": "a"}', "line 3 has no answer"),
         (b'{"prompt": [1], "answer": 1}', "a prompt is text, or a list of messages"),
         (b'{"prompt": "\\ud800", "answer": 1}', "problem 1 cannot be made a prompt"),
     ],
@@ -98,11 +104,58 @@ def test_broken_files(content, message, tmp_path):
         texts(tmp_path / "d.parquet")
 
 
-@pytest.mark.parametrize(("name", "count"), [("gsm8k_train.jsonl", 300), ("verl_gsm8k_train.parquet", 200)])
-def test_published_files(name, count, sample_data):
-    answers = [problem.answer for problem in read_problems(sample_data / name, DataConfig(), needs_answer=True)]
-    assert len(answers) == count
-    assert all(answer.replace(",", "").lstrip("-").isdigit() for answer in answers)
+@pytest.mark.parametrize(
+    ("name", "rows", "prompt", "answer"),
+    [
+        ("gsm8k_train.jsonl", 300, "Betty is saving", "5"),
+        ("math_rise_val.jsonl", 200, "At a certain amusement", "69"),
+        ("math500_orz.json", 300, "Define", "p - q"),
+        ("aime24.jsonl", 25, "Let $ABC$", "113"),
+        ("aime25.jsonl", 20, "Find the sum", "70"),
+        ("amc23.jsonl", 29, "Positive real", "36.0"),
+        ("minerva.jsonl", 180, "Each of the two", "1.6"),
+        ("olympiad_bench", 150, "", None),
+        ("orz_train.json", 300, "$P(x)$", "n = 4"),
+        ("deepmath_rekeyed.jsonl", 13, "Let $f", "Yes"),
+        ("verl_gsm8k_train.parquet", 200, "", None),
+        ("verl_deepscaler_train.parquet", 200, "", None),
+        ("asearcher_hotpotqa.parquet", 200, "", None),
+        ("asearcher_nq.parquet", 200, "", None),
+        ("bamboogle.jsonl", 81, "Who was president", "james madison"),
+        ("hotpotqa_distractor.json", 72, "Were Scott", "yes"),
+        ("xquad_en.json", 366, "How many points", "308"),
+    ],
+)
+def test_published_files_in_their_own_schemas(name, rows, prompt, answer, sample_data):
+    file = read(sample_data / name)
+    first = file.problems[0]
+    assert (len(file.problems), file.skipped) == (rows, [])
+    assert (first.prompt if isinstance(first.prompt, str) else first.prompt[-1]["content"]).startswith(prompt)
+    assert isinstance(first.answer, str) and answer in (None, first.answer)
+
+
+def test_data_check_counts_the_rows_that_it_skips(tmp_path):
+    records = [{"q": "a", "answer": 1}, {"q": " ", "answer": 2}, {"q": "c"}, {"q": CHAT, "answer": ["x", "y"]}]
+    path = write_jsonl(tmp_path / "lines.json", records)
+    examples = [{"prompt": "a", "answer": "1"}, {"prompt": CHAT, "answer": '["x", "y"]'}]
+    shown = json.loads(megarl("data", "check", path, "--prompt-key", "q", "--json"))
+    assert shown == {"rows": 2, "skipped": 2, "examples": examples}
+    assert "line 3 has no answer" in megarl("data", "check", path, "--prompt-key", "q")
+
+
+def test_a_data_set_by_name(tmp_path, monkeypatch):
+    """The datasets library reads a folder laid out like a Hub repository as it reads the repository."""
+    write_jsonl(tmp_path / "sums/test.jsonl", [{"question": "1 + 1", "answer": "2"}])
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "answer: 2" in megarl("data", "check", f"hf://{tmp_path}/sums?split=test")
+    assert "Unknown split" in megarl("data", "check", f"hf://{tmp_path}/sums", status=2)
+
+
+def test_dropping_the_last_partial_step_drops_other_problems_each_epoch():
+    stream = PromptStream(10, 0, True, 2, Ledger(), multiple=4)
+    order = [stream.problem_at(position) for position in stream.issue(99)]
+    assert [len(order), len(set(order[:8])), len(set(order[8:]))] == [16, 8, 8] and set(order[:8]) != set(order[8:])
 
 
 def test_each_epoch_is_another_order_and_the_last_step_is_short():

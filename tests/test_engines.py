@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.envs.single_turn import SingleTurn
+from megarl.config.schema import Config
+from megarl.envs.environment import Environment
 from megarl.errors import RunError, UserError
 from megarl.models.folder import open_model
 from megarl.records import Problem, Row, Sampling, Score, Task, TensorSpec
@@ -241,5 +242,5 @@ def test_sampled_ids_are_kept_even_where_the_tokenizer_would_split_differently()
             return Score(float(response == "ab"))
 
     task = Task(Problem("q", "a", "s"), PROMPT, 0, 1, Sampling(2), 0)
-    (group,) = asyncio.run(SingleTurn(tokenizer, Scripted()).run(task, Scripted()))
+    (group,) = asyncio.run(Environment(Config(), tokenizer, Scripted(), 512).run(task, Scripted()))
     assert group.rows[0].output_ids.tolist() == split.tolist() and group.episodes[0].score.reward == 1

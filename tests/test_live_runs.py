@@ -116,3 +116,41 @@ def test_a_reward_that_always_fails_stops_the_run(tiny, tmp_path):
     conf = write_live_config(tmp_path, tiny(), "def reward_func(**_):\n    return 1 / 0")
     output = megarl("train", conf, "run.steps=50", status=1)
     assert "No episode was scored in 3 step(s) in a row" in output and "ZeroDivisionError" in output
+
+
+def test_rise_with_a_critic_resumes_bit_identically_after_a_kill(tiny, tmp_path):
+    conf = write_live_config(tmp_path, tiny(), NOISY_REWARD.replace("% 5 / 4", "% 2"))
+    held_out = [write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name, "answer": 1}]) for name in "ab"]
+    arguments = ["train", conf, "algorithm.name=rise", "rise.critiques=2", "rise.template={question}|{solution}"]
+    arguments += [
+        "critic.lr=0.003",
+        "critic.minibatch_rows=7",
+        "algorithm.kl_reward=0.01",
+        "rollout.shuffle_groups=true",
+    ]
+    arguments += ["run.steps=12", "run.save_every=2", f"data.eval=[{held_out[0]},{held_out[1]}]"]
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    megarl(*arguments, f"run.dir={whole}")
+    with Command(*arguments) as command:
+        command.wait_until((run / "rollouts/step-000004.jsonl").exists)
+    assert "resuming from" in megarl(*arguments)
+    for name in ("hf/model.safetensors", "rollouts/step-000012.jsonl"):
+        assert (run / name).read_bytes() == (whole / name).read_bytes()
+    ours, theirs = (read_jsonl(folder / "metrics.jsonl")[-1] for folder in (run, whole))
+    assert ours["critic/loss"] == theirs["critic/loss"] and ours["rollout/rows"] == 20
+    assert {"critique/accuracy", "eval/critique/accuracy", "eval/source/a/accuracy", "env/shortened"} < ours.keys()
+    kinds = [[row["kind"] for row in read_jsonl(path)] for path in run.glob("rollouts/*")]
+    assert {step.count("critique") for step in kinds} == {8} and any(step != sorted(step) for step in kinds)
+
+
+def test_dynamic_sampling_and_an_environment_of_ones_own(tiny, tmp_path):
+    constant_for_some = NOISY_REWARD.replace("    return", "    return 0 if int(ground_truth) % 16 else")
+    conf = write_live_config(tmp_path, tiny(), constant_for_some)
+    megarl("train", conf, "rollout.dynamic_rounds=20", "rollout.environment=examples/environment_plugin.py:SecondTry")
+    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert sum(line["rollout/replaced"] for line in lines) > 0
+    assert all(line["rollout/logprob_gap"] < 1e-3 for line in lines)
+    for path in tmp_path.glob("run/rollouts/*"):
+        rows = read_jsonl(path)
+        assert all(int(row["answer"]) % 16 == 0 for row in rows)
+        assert len({row["episode"] for row in rows}) == 3 * 4 < len(rows)

@@ -9,11 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megarl.config.schema import RewardConfig
+from megarl.config.schema import Config, RewardConfig, RiseConfig
 from megarl.errors import UserError
-from megarl.records import Problem, Score
-from megarl.rewards.math_answers import math_lenient_reward, math_reward
+from megarl.records import Episode, Group, Problem, Row, Score
+from megarl.rewards.math_answers import math_lenient_reward, math_reward, rise_reward
 from megarl.rewards.pool import RewardPool
+from megarl.rewards.shaping import with_length_penalty
+from tests.support.commands import megarl
+from tests.support.tiny import read_jsonl, write_jsonl
 
 CASES = json.loads((Path(__file__).parent / "reference/reward_cases.json").read_text())["cases"]
 
@@ -30,7 +33,7 @@ def reward_func(data_source, solution_str, ground_truth, extra_info, scale=1):
     if solution_str == "die":
         os._exit(3)
     if solution_str == "dict":
-        return {"score": 0.25, "correct": True}
+        return {"score": 0.25, "correct": True, "style": 2, "note": "text"}
     return float(solution_str) * scale + BONUS + extra_info["add"]
 """
 
@@ -40,7 +43,7 @@ def score_all(config, responses, answer="1"):
         await pool.check()
         return await asyncio.gather(*(pool.score(Problem("q", answer, "s", {"add": 10}), r) for r in responses))
 
-    with closing(RewardPool(config)) as pool:
+    with closing(RewardPool(config, RiseConfig())) as pool:
         return asyncio.run(run())
 
 
@@ -91,6 +94,7 @@ def test_errors_fail_only_their_own_episode(moody):
     scores = score_all(config, ["words", "die", "nan", "dict", "1"])
     assert [score.reward for score in scores] == [None, None, None, 0.25, 112]
     assert [score.correct for score in scores[3:]] == [True, False]
+    assert scores[3].extras == {"style": 2}
     assert "ValueError" in scores[0].error and "status 3" in scores[1].error and "nan" in scores[2].error
 
 
@@ -107,3 +111,85 @@ def test_a_reward_file_that_cannot_work_is_refused(source, message, tmp_path):
     (tmp_path / "bad.py").write_text(source)
     with pytest.raises(UserError, match=message):
         score_all(RewardConfig(path=str(tmp_path / "bad.py"), workers=1), [])
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c["function"] in ("rise_generation", "rise_verification")], ids=lambda case: case["id"]
+)
+def test_rise_reference_cases(case):
+    assert rise_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
+
+
+def test_a_critique_can_have_a_least_length_and_a_reward_file_of_its_own(tmp_path):
+    cases = [case for case in CASES if case["function"] == "rise_verification_min_length"]
+    (tmp_path / "ver.py").write_text("def ver_reward_func(ground_truth, **_): return float(ground_truth) * 7")
+
+    def rewards(rise, is_critique=True):
+        async def run():
+            problems = [Problem("", case["ground_truth"], "s", None, is_critique) for case in cases]
+            return [(await pool.score(p, case["response"])).reward for p, case in zip(problems, cases, strict=True)]
+
+        with closing(RewardPool(RewardConfig(name="rise", workers=1), rise)) as pool:
+            return asyncio.run(run())
+
+    assert rewards(RiseConfig(min_characters=800)) == [case["expected_reward"] for case in cases]
+    own = RiseConfig(reward_path=str(tmp_path / "ver.py"))
+    assert (rewards(own), rewards(own, is_critique=False)) == ([7, 7], [1, 1])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None): return 3",
+        "import ray\n@ray.remote\ndef reward_func(data_source, solution_str, ground_truth, extra_info): return 3",
+    ],
+    ids=["verl", "remote"],
+)
+def test_other_trainers_reward_files_load_unchanged(source, tmp_path):
+    (tmp_path / "theirs.py").write_text(source)
+    assert score_all(RewardConfig(path=str(tmp_path / "theirs.py"), workers=1), [""]) == [Score(3, correct=True)]
+
+
+@pytest.mark.parametrize("reward", [math_reward, math_lenient_reward, rise_reward])
+def test_a_response_is_never_run_as_code(reward, tmp_path):
+    code = f"__import__('os').mkdir('{tmp_path}/ran')"
+    assert all(reward(text, "1") <= 0 for text in (code, f"\\boxed{{{code}}}", f"\\boxed{{\\text{{{code}}}}}"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_overlong_shaping():
+    config = Config()
+    config.rollout.max_new_tokens, config.reward.overlong_buffer = 10, 4
+    group = Group([Episode([Row([0], [0] * length)], Score(1.0)) for length in (3, 6, 7, 10)], None)
+    assert [episode.score.reward for episode in with_length_penalty(group, config).episodes] == [1, 1, 0.75, 0]
+
+
+def grade(path, *overrides):
+    return [json.loads(line) for line in megarl("grade", path, *overrides, "--json").splitlines()]
+
+
+def test_grading_costs_a_hanging_response_one_time_limit(tmp_path):
+    responses = ["\\boxed{4/2}", "\\boxed{9^{9^{9^{9}}}+x}", "\\boxed{3}", "2"]
+    path = write_jsonl(tmp_path / "r.jsonl", [{"response": response, "answer": 2} for response in responses])
+    assert grade(path, "reward.name=rise", "reward.workers=1", "reward.timeout_seconds=5") == [
+        {"correct": True, "reward": 1},
+        {"correct": False, "reward": -0.5, "status": "timeout"},
+        {"correct": False, "reward": -0.5},
+        {"correct": False, "reward": -1},
+    ]
+
+
+def test_the_grader_agrees_with_published_labels(sample_data, tmp_path):
+    cases = [
+        {"response": response, "answer": record["gt"], "label": label}
+        for record in read_jsonl(sample_data / "responses_math_qwen.jsonl")
+        for response, label in zip(record["response"], record["score"], strict=True)
+    ]
+    graded = grade(write_jsonl(tmp_path / "r.jsonl", cases))
+    differ = [
+        (c["answer"], c["response"][-80:], c["label"])
+        for c, g in zip(cases, graded, strict=True)
+        if g["correct"] != c["label"]
+    ]
+    print(differ)
+    assert len(differ) <= 0.01 * len(cases), differ

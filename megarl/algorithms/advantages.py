@@ -1,9 +1,15 @@
 """Group-relative advantages."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from megarl.config.schema import Deviation
+from megarl.config.schema import AlgorithmConfig, Deviation
+from megarl.errors import UserError
 from megarl.records import Floats, Ints, RolloutIndex
+
+# From each episode's reward and group to its advantage.
+Estimator = Callable[[Floats, Ints, AlgorithmConfig], Floats]
 
 
 def group_advantages(rewards: Floats, groups: Ints, std: Deviation, epsilon: float) -> Floats:
@@ -19,7 +25,10 @@ def group_advantages(rewards: Floats, groups: Ints, std: Deviation, epsilon: flo
     return centred / (deviations[member_of] + epsilon)
 
 
-def row_advantages(index: RolloutIndex, std: Deviation, epsilon: float) -> Floats:
-    """Statistics count episodes, and every row of an episode gets its advantage."""
+def row_advantages(index: RolloutIndex, estimator: Estimator, config: AlgorithmConfig) -> Floats:
+    """The estimator sees episodes, and every row of an episode gets its advantage."""
     _, first_row, episode_of = np.unique(index.episode, return_index=True, return_inverse=True)
-    return group_advantages(index.reward[first_row], index.group[first_row], std, epsilon)[episode_of]
+    advantages = np.asarray(estimator(index.reward[first_row], index.group[first_row], config), np.float64)
+    if advantages.shape != first_row.shape or not np.isfinite(advantages).all():
+        raise UserError(f"algorithm.advantage: {config.advantage} must return one finite number for each reward.")
+    return advantages[episode_of]

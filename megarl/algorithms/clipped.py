@@ -1,24 +1,28 @@
-"""The clipped policy loss of PPO and GRPO, with the optional dual clip."""
+"""The clipped policy loss of PPO, GRPO and DAPO, with the optional dual clip."""
 
 import torch
+from torch import Tensor
 
-from megarl.algorithms.objective import LossInputs, TokenLoss
-from megarl.config.schema import AlgorithmConfig
+from megarl.algorithms.objective import LossInputs, Objective, TokenLoss
 
 
-def clipped_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLoss:
-    log_ratio = inputs.logprobs - inputs.old_logprobs
-    if config.log_ratio_clamp is not None:
-        log_ratio = log_ratio.clamp(-config.log_ratio_clamp, config.log_ratio_clamp)
-    ratio, advantages = log_ratio.exp(), inputs.advantages
+class Clipped(Objective):
+    def token_loss(self, inputs: LossInputs) -> TokenLoss:
+        return self.clipped(inputs, self.config.clip_low, self.config.clip_high)
 
-    plain = -advantages * ratio
-    bounded = -advantages * ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    is_clipped = bounded > plain
-    loss = torch.where(is_clipped, bounded, plain)
+    def log_ratio(self, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+        bound = self.config.log_ratio_clamp
+        return logprobs - old_logprobs if bound is None else (logprobs - old_logprobs).clamp(-bound, bound)
 
-    is_capped = torch.zeros_like(is_clipped)
-    if config.dual_clip is not None:
-        is_capped = (advantages < 0) & (ratio > config.dual_clip)
-        loss = torch.where(is_capped, -advantages * config.dual_clip, loss)
-    return TokenLoss(loss, {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped, "ppo_kl": -log_ratio})
+    def clipped(self, inputs: LossInputs, low: float | Tensor, high: float | Tensor) -> TokenLoss:
+        log_ratio, advantages = self.log_ratio(inputs.logprobs, inputs.old_logprobs), inputs.advantages
+        ratio = log_ratio.exp()
+        plain, bounded = -advantages * ratio, -advantages * ratio.clamp(min=1 - low).clamp(max=1 + high)
+        is_clipped = bounded > plain
+        loss = torch.where(is_clipped, bounded, plain)
+
+        is_capped = torch.zeros_like(is_clipped)
+        if (cap := self.config.dual_clip) is not None:
+            is_capped = (advantages < 0) & (ratio > cap)
+            loss = torch.where(is_capped, -advantages * cap, loss)
+        return TokenLoss(loss, {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped, "ppo_kl": -log_ratio})

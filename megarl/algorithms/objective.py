@@ -1,13 +1,13 @@
 """What an objective is given, what it returns, and the loss built on it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from megarl.algorithms.aggregation import Aggregator
 from megarl.algorithms.kl import kl_estimate
 from megarl.config.schema import AlgorithmConfig
+from megarl.records import Ints
 
 
 @dataclass(frozen=True)
@@ -20,33 +20,53 @@ class LossInputs:
     advantages: Tensor
     entropy: Tensor
     ref_logprobs: Tensor | None = None
+    pass_number: int = 0  # For an objective that goes over each rollout more than once.
+    statistics: Tensor | None = None  # For each row, the sum of `row_statistics` over the rows of its scope.
 
 
 @dataclass(frozen=True)
 class TokenLoss:
-    """Per-token values, shaped like the inputs. A metric is logged as its mean; a boolean one as its share."""
+    """Per-token values, shaped like the inputs."""
 
     loss: Tensor
-    metrics: dict[str, Tensor]
+    # Logged as train/NAME: a boolean's share of all tokens, or else the mean, over the mask that is paired with it.
+    metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = field(default_factory=dict)
+    counts: dict[str, Tensor] = field(default_factory=dict)  # Booleans, logged as their number.
+    kept: Tensor | None = None  # Replaces the mask in the aggregation; see `Objective.kept_lengths`.
 
 
-Objective = Callable[[LossInputs, AlgorithmConfig], TokenLoss]
+class Objective:
+    """A policy loss. A subclass defines `token_loss`, which must have no gradient where the advantage is 0."""
 
+    passes = 1  # Over all mini-batches of a rollout.
+    uses_statistics = False
 
-def total_loss(
-    objective: Objective, inputs: LossInputs, config: AlgorithmConfig, aggregate: Aggregator
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The objective less the entropy bonus plus the KL term, and the per-token metrics."""
-    result = objective(inputs, config)
-    loss, metrics = result.loss, {**result.metrics, "entropy": inputs.entropy}
-    if config.entropy_coef:
-        loss = loss - config.entropy_coef * inputs.entropy
-    if inputs.ref_logprobs is not None:
-        metrics["kl"] = kl_estimate(inputs.logprobs, inputs.ref_logprobs, config.kl_estimator)
-        loss = loss + config.kl_coef * metrics["kl"]
-    return aggregate(loss, inputs.mask), metrics
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self.config = config
 
+    def token_loss(self, inputs: LossInputs) -> TokenLoss:
+        raise NotImplementedError
 
-def needs_every_row(config: AlgorithmConfig) -> bool:
-    """Whether a row with no advantage still has a gradient."""
-    return bool(config.entropy_coef or config.kl_coef)
+    def kept_lengths(self, lengths: Ints) -> Ints:
+        """How many of each row's tokens `TokenLoss.kept` holds. Denominators need that before any pass."""
+        return lengths
+
+    def scope_rows(self) -> int | None:
+        """How many consecutive rows share their statistics. None is the whole mini-batch."""
+        return None
+
+    def row_statistics(self, mask: Tensor, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+        """[rows, ...] without gradient, to be summed over each scope however its rows are packed or spread."""
+        raise NotImplementedError
+
+    def total_loss(self, inputs: LossInputs, aggregate: Aggregator) -> TokenLoss:
+        """These rows' share of the objective, less the entropy bonus, plus the KL term."""
+        config, result = self.config, self.token_loss(inputs)
+        loss = aggregate(result.loss, inputs.mask, result.kept)
+        metrics = {**result.metrics, "entropy": inputs.entropy}
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * aggregate(inputs.entropy, inputs.mask)
+        if inputs.ref_logprobs is not None and config.kl_coef:
+            metrics["kl"] = kl = kl_estimate(inputs.logprobs, inputs.ref_logprobs, config.kl_estimator)
+            loss = loss + config.kl_coef * aggregate(kl, inputs.mask)
+        return TokenLoss(loss, metrics, result.counts)

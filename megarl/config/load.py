@@ -9,8 +9,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megarl.config.presets import PRESETS
 from megarl.config.rules import check_rules
-from megarl.config.schema import Config
+from megarl.config.schema import Config, RewardConfig
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
 from megarl.errors import UserError, missing_path
 
@@ -20,18 +21,29 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
-    path = Path(path)
+    config = _merge(Path(path), overrides)
+    config.run.dir = config.run.dir or f"runs/{Path(path).stem}"
+    check_rules(config)
+    return config
+
+
+def load_reward_config(overrides: Sequence[str]) -> RewardConfig:
+    if other := next((override for override in overrides if not override.startswith("reward.")), None):
+        raise UserError(f"Only reward.* keys apply here, not {other}.")
+    return _merge(None, overrides).reward
+
+
+def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
     try:
-        layers = [asdict(Config()), *_read_layers(path, ()), *map(_parse_override, overrides)]
-        tree = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
+        layers = [*(_read_layers(path, ()) if path else []), *map(_parse_override, overrides)]
+        preset = PRESETS.get(str(OmegaConf.merge(asdict(Config()), *layers).algorithm.name), {})
+        merged = OmegaConf.merge(asdict(Config()), preset, *layers)
+        tree = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from error
     except TypeError as error:
         raise UserError("A key in reward.kwargs or rollout.server_args is set both to a list and a mapping.") from error
-    config = build_config(cast(dict[str, Any], tree))
-    config.run.dir = config.run.dir or f"runs/{path.stem}"
-    check_rules(config)
-    return config
+    return build_config(cast(dict[str, Any], tree))
 
 
 def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, Any]]:

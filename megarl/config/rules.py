@@ -1,13 +1,52 @@
 """Settings that are valid one by one but cannot be honoured together."""
 
-from megarl.config.schema import Config, RewardConfig
+from operator import attrgetter
+
+from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
 from megarl.config.show import HIDDEN
-from megarl.errors import UserError
+from megarl.errors import UserError, nearest
+
+
+def plugin_references(config: Config) -> dict[str, str]:
+    """The settings that name the user's own code."""
+    values = {key: attrgetter(key)(config) for key in PLUGIN_SETTINGS}
+    return {key: value for key, value in values.items() if value not in PLUGIN_SETTINGS[key]}
 
 
 def check_rules(config: Config) -> None:
     data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
+    algorithm, rise = config.algorithm, config.rise
+    is_rise = rollout.environment == "rise" and not rollout.replay
+    for key, location in plugin_references(config).items():
+        if ":" not in location:
+            names = PLUGIN_SETTINGS[key]
+            raise UserError(
+                f"{key} must be one of {', '.join(names)}, or file.py:name. Did you mean {nearest(location, names)}?"
+            )
     rules = [
+        (
+            algorithm.kl_reward and algorithm.advantage != "gae",
+            "algorithm.kl_reward is part of algorithm.advantage=gae. For a KL loss term, use algorithm.kl_coef.",
+        ),
+        (algorithm.acpo_min > algorithm.acpo_max, "algorithm.acpo_min must not be above algorithm.acpo_max."),
+        (
+            is_rise and rise.critique and rise.critiques > rollout.prompts * rollout.samples,
+            f"rise.critiques can be at most the step's {rollout.prompts * rollout.samples} solutions.",
+        ),
+        (
+            isinstance(rise.template, str) and not ("{question}" in rise.template and "{solution}" in rise.template),
+            "rise.template must be 0 to 3, or text that contains {question} and {solution}.",
+        ),
+        (any(len(pair) != 2 for pair in rise.ratings), "rise.ratings must be [reward, rating] pairs."),
+        (
+            rollout.dynamic_rounds and not rollout.replay and (config.run.epochs or not config.run.steps or is_rise),
+            "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs "
+            "and RISE.",
+        ),
+        (
+            (reward.overlong_buffer or 0) > rollout.max_new_tokens,
+            f"reward.overlong_buffer can be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}.",
+        ),
         (not config.model.path, "model.path is required: a Hugging Face name or a folder."),
         (
             not data.train and not rollout.replay,
@@ -47,7 +86,7 @@ def check_rules(config: Config) -> None:
             "reward.function and reward.kwargs are for a reward file. Set reward.path, or remove them.",
         ),
         (
-            HIDDEN in str([reward.kwargs, rollout.server_args]),
+            HIDDEN in str([reward.kwargs, rise.reward_kwargs, algorithm.kwargs, rollout.server_args]),
             f"A secret in this saved config was replaced by {HIDDEN}. Give it again, as an override.",
         ),
     ]

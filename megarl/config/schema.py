@@ -10,10 +10,22 @@ KlEstimator = Literal["low_var_kl", "kl", "abs", "mse", "k1", "k2", "k3"]
 Deviation = Literal["sample", "population", "none"]
 OptimizerFormat = Literal["reshardable", "fixed_layout"]
 
+OBJECTIVES = ("clipped", "acpo", "cispo", "ar_lopti", "entropy_top", "entropy_bottom")
+# Settings that take one of these names, or the user's code as `file.py:name` or `package.module:name`.
+PLUGIN_SETTINGS = {
+    "algorithm.objective": OBJECTIVES,
+    "algorithm.advantage": ("group", "gae"),
+    "rollout.environment": ("single_turn", "rise"),
+}
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
 
 def setting(default: Any, doc: str, **bounds: float) -> Any:
     """A field. The bounds, for numbers, are `at_least`, `above`, `at_most` and `below`."""
-    return field(default_factory=lambda: copy.copy(default), metadata={"doc": doc, "bounds": bounds})
+    return field(default_factory=lambda: copy.deepcopy(default), metadata={"doc": doc, "bounds": bounds})
 
 
 @dataclass
@@ -26,7 +38,7 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train: str | list[str] | None = setting(None, "JSONL or parquet files. Required without `rollout.replay`.")
+    train: str | list[str] | None = setting(None, "Files, folders or `hf://NAME`. Required without `rollout.replay`.")
     eval: str | list[str] | None = setting(None, "Held-out files. Without them nothing is evaluated.")
     prompt_key: str | None = setting(None, "The prompt's field, dotted if nested. Default: found by name.")
     answer_key: str | None = setting(None, "The answer's field, dotted if nested. Default: found by name.")
@@ -39,12 +51,18 @@ class DataConfig:
     overlong: Literal["drop", "cut_left", "cut_right", "error"] = setting(
         "drop", "What happens to a longer prompt. `cut_left` removes its start."
     )
+    qwen3_thinking: bool = setting(True, "`false` gives the chat template `enable_thinking=False`.")
+    drop_last: bool = setting(False, "Leave out what remains of an epoch after its last full step.")
     shuffle: bool = setting(True, "Shuffle the training problems anew for each epoch.")
 
 
 @dataclass
 class AlgorithmConfig:
-    name: Literal["grpo"] = setting("grpo", "The method.")
+    name: Literal["grpo", "dapo", "acpo", "cispo", "ar_lopti", "entropy_top", "entropy_bottom", "ppo", "rise"] = (
+        setting("grpo", "The method. It sets the defaults of other keys; see [Methods](methods.md).")
+    )
+    objective: str = setting("clipped", f"The token loss: {_listed(OBJECTIVES)}, or a plug-in.")
+    advantage: str = setting("group", "`group`, `gae`, which trains a critic, or a plug-in.")
     std: Deviation = setting("sample", "The group's deviation that divides its advantages.")
     std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)
     clip_low: float = setting(0.2, "The ratio is clipped below at 1 minus this.", at_least=0)
@@ -61,6 +79,54 @@ class AlgorithmConfig:
     old_logprobs: Literal["trainer", "sampler"] = setting(
         "trainer", "Whose pre-update log-probs the ratio is taken against."
     )
+    acpo_alpha: float = setting(
+        3.0, "ACPO: a bin's clip width is `acpo_base` plus this times its deviation.", at_least=0
+    )
+    acpo_base: float = setting(0.2, "ACPO: the width of a bin without spread.", at_least=0)
+    acpo_min: float = setting(0.0, "ACPO: the least width.", at_least=0)
+    acpo_max: float = setting(3.0, "ACPO: the greatest width.", at_least=0)
+    acpo_bins: int = setting(5, "ACPO: bins of equal width in probability.", at_least=1)
+    acpo_scope: int | Literal["minibatch"] = setting(8, "ACPO: consecutive rows that share statistics.", at_least=1)
+    cispo_low: float = setting(1.0, "CISPO: the weight is at least 1 minus this.", at_least=0)
+    cispo_high: float = setting(0.45, "CISPO: the weight is at most 1 plus this.", at_least=0)
+    ar_alpha: float = setting(0.3, "AR-Lopti: advantages are scaled by this times the probability, plus `ar_tau`.")
+    ar_tau: float = setting(0.7, "AR-Lopti: see `ar_alpha`.")
+    ar_negative_weight: float = setting(1.0, "AR-Lopti: a further factor on negative advantages.", at_least=0)
+    lopti_threshold: float = setting(
+        0.5, "AR-Lopti: tokens less likely than this train first. If negative, they train last.", at_least=-1, at_most=1
+    )
+    entropy_ratio: float = setting(
+        0.2, "`entropy_top`, `entropy_bottom`: a row's share that is kept.", above=0, at_most=1
+    )
+    gamma: float = setting(1.0, "GAE: the discount.", at_least=0, at_most=1)
+    lam: float = setting(1.0, "GAE: lambda.", at_least=0, at_most=1)
+    kl_reward: float = setting(0.0, "GAE: the weight of the KL penalty in each token's reward.", at_least=0)
+    kwargs: dict[str, Any] = setting({}, "For plug-ins to read.")
+
+
+@dataclass
+class CriticConfig:
+    lr: float = setting(9e-6, "The critic's peak learning rate. All else of `optim` applies to it too.", at_least=0)
+    minibatch_rows: int | None = setting(None, "Rows in one of its steps. Default: as the policy's.", at_least=1)
+    clip: float = setting(0.5, "How far a value may move from its old one before the loss is clipped.", above=0)
+    loss_scale: float = setting(0.5, "Multiplies the squared error.", above=0)
+
+
+@dataclass
+class RiseConfig:
+    critique: bool = setting(True, "Train on ratings. `false` is Zero-RL; evaluation still asks for them.")
+    critiques: int = setting(8, "Solutions that are rated in a step, each `rollout.samples` times.", at_least=1)
+    template: int | str = setting(
+        0, "A built-in prompt's number, or your own with `{question}` and `{solution}`.", at_least=0, at_most=3
+    )
+    chat: bool = setting(True, "Send that prompt through the chat template.")
+    ratings: list[list[float]] = setting(
+        [[1.0, 1.0], [-0.5, -0.5], [0.0, -0.5], [-1.0, -1.0]], "Pairs of a solution's reward and its right rating."
+    )
+    reward_path: str | None = setting(None, "A reward file for ratings. Default: the solutions' reward.")
+    reward_function: str = setting("ver_reward_func", "The function's name in that file.")
+    reward_kwargs: dict[str, Any] = setting({}, "More keyword arguments for it.")
+    min_characters: int = setting(0, "A shorter critique gets -1.", at_least=0)
 
 
 @dataclass
@@ -75,6 +141,11 @@ class RolloutConfig:
     top_k: int | None = setting(None, "Sample among this many tokens. Log-probs are taken before it.", at_least=1)
     deterministic: bool | Auto = setting("auto", "Seed each sample. `auto`: on for a CPU, off for a GPU.")
     max_staleness: int = setting(0, "Steps that generation runs ahead. Only 0 is supported.", at_least=0)
+    environment: str = setting("single_turn", "`single_turn`, `rise`, or a plug-in.")
+    shuffle_groups: bool = setting(False, "Train a step's groups in a seeded random order, not as they were made.")
+    dynamic_rounds: int = setting(
+        0, "DAPO's dynamic sampling: replace groups whose rewards are all equal, up to this many times.", at_least=0
+    )
     replay: str | None = setting(None, "A folder of saved rollouts to train on, in place of generating.")
     servers: int = setting(1, "Engines that share the load. On GPUs each takes one.", at_least=1)
     concurrency: int | Auto = setting(
@@ -87,13 +158,18 @@ class RolloutConfig:
 
 @dataclass
 class RewardConfig:
-    name: Literal["math", "math_lenient"] = setting("math", "The built-in reward, used without `reward.path`.")
-    path: str | None = setting(None, "A Python file with the reward function.")
+    name: Literal["math", "math_lenient", "rise"] = setting("math", "The built-in reward, used without `reward.path`.")
+    path: str | None = setting(None, "A Python file or module with the reward function.")
     function: str = setting("reward_func", "The function's name in that file.")
     kwargs: dict[str, Any] = setting({}, "More keyword arguments for it.")
     correct_at: float = setting(1.0, "A reward of at least this counts as a correct answer.")
     timeout_seconds: float = setting(10.0, "A worker that takes longer on one response is killed.", above=0)
-    timeout_reward: float = setting(0.0, "The reward of that response.")
+    timeout_reward: float | None = setting(None, "Its reward. Default: a wrong answer's, -0.5 for `rise` and else 0.")
+    special_tokens: bool = setting(False, "Keep special tokens in the text that is scored.")
+    overlong_buffer: int | None = setting(
+        None, "DAPO's overlong shaping: a penalty grows over this many last tokens of the limit.", at_least=1
+    )
+    overlong_penalty: float = setting(1.0, "That penalty at the limit.", at_least=0)
     workers: int = setting(2, "Reward processes for each server.", at_least=1)
 
 
@@ -197,6 +273,8 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    rise: RiseConfig = field(default_factory=RiseConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     train: TrainConfig = field(default_factory=TrainConfig)

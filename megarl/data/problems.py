@@ -1,32 +1,54 @@
 """Records to problems: which field is the prompt, and which the answer."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from megarl.boxed import last_boxed
 from megarl.config.schema import DataConfig
-from megarl.data.readers import read_records
+from megarl.data.readers import Source, read_records
 from megarl.errors import UserError, nearest
 from megarl.records import Messages, Problem
 
-_PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
-_ANSWER_FIELDS = ("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "metadata.answer")
+_PROMPT_FIELDS = ("prompt", "messages", "question", "problem", "query")
+_ANSWER_FIELDS = (
+    "reward_model.ground_truth", "answer", "final_answer", "ground_truth", "metadata.answer", "gt", "golden_answers",
+)  # fmt: skip
 
 
-def read_problems(path: Path, config: DataConfig, needs_answer: bool) -> Iterator[Problem]:
-    is_empty = True
-    for place, record in read_records(path):
+@dataclass
+class ProblemFile:
+    problems: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # For each row without a prompt or an answer, where it is.
+
+
+def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit: int | None = None) -> ProblemFile:
+    read, first_gap = ProblemFile(), None
+    for place, record in islice(read_records(source), limit):
         prompt = _find(record, config.prompt_key, _PROMPT_FIELDS)
         answer = _find(record, config.answer_key, _ANSWER_FIELDS)
-        if prompt is None:
-            raise _missing_field(place, record, "prompt", config.prompt_key)
-        if answer is None and (needs_answer or config.answer_key):
-            raise _missing_field(place, record, "answer", config.answer_key)
-        source = str(record.get("data_source") or path.stem)
-        yield Problem(_as_prompt(prompt, place), _as_answer(answer), source, record.get("extra_info"))
-        is_empty = False
-    if is_empty:
-        raise UserError(f"{path} holds no problems.")
+        if answer is None and not config.answer_key:
+            answer = last_boxed(str(record.get("solution"))) or None  # Minerva and MATH have it only there.
+        if prompt is None or (answer is None and (needs_answer or config.answer_key)):
+            what, named = ("prompt", config.prompt_key) if prompt is None else ("answer", config.answer_key)
+            first_gap = first_gap or _missing_field(place, record, what, named)
+            read.skipped.append(f"{place} has no {what}")
+            continue
+        name = str(record.get("data_source") or source.name)
+        read.problems.append(Problem(_as_prompt(prompt, place), as_answer(answer), name, record.get("extra_info")))
+    if not read.problems:
+        raise first_gap or UserError(f"{source.given} holds no problems.")
+    return read
+
+
+def as_answer(value: Any) -> Any:
+    """Numbers become text, a list of one its item, and GSM8K's worked solution its last line."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | int | float):
+        return as_answer(value[0])
+    if isinstance(value, str):
+        _, marker, result = f"\n{value}".rpartition("\n####")
+        return result.strip() if marker and "\n" not in result.strip() else value
+    return str(value) if isinstance(value, int | float) else value
 
 
 def _find(record: dict[str, Any], named: str | None, usual: tuple[str, ...]) -> Any:
@@ -34,7 +56,7 @@ def _find(record: dict[str, Any], named: str | None, usual: tuple[str, ...]) -> 
         value: Any = record
         for part in [key] if key in record else key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
-        if value is not None and value != "" and value != []:
+        if value is not None and value != [] and str(value).strip():
             return value
     return None
 
@@ -50,14 +72,9 @@ def _as_prompt(value: Any, place: str) -> str | Messages:
     def is_message(item: Any) -> bool:
         return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
 
-    if isinstance(value, str) or (isinstance(value, list) and all(map(is_message, value))):
-        return value
+    match value:
+        case str(text) | [{"from": "user" | "human", "value": str(text)}]:  # The latter is Open-Reasoner-Zero's.
+            return text
+        case [*messages] if all(map(is_message, messages)):
+            return messages
     raise UserError(f"{place}: a prompt is text, or a list of messages with a `role` and a `content`.")
-
-
-def _as_answer(value: Any) -> Any:
-    """Numbers become text, and GSM8K's worked solution becomes its last line. Structures stay as they are."""
-    if isinstance(value, str):
-        _, marker, result = f"\n{value}".rpartition("\n####")
-        return result.strip() if marker and "\n" not in result.strip() else value
-    return str(value) if isinstance(value, int | float) else value

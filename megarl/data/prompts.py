@@ -1,7 +1,6 @@
 """Problems to token ids, within the length limit."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from jinja2 import TemplateError
 
 from megarl.config.schema import DataConfig
 from megarl.data.problems import read_problems
+from megarl.data.readers import Source
 from megarl.errors import UserError
 from megarl.records import Ints, Messages, Problem
 
@@ -17,16 +17,21 @@ from megarl.records import Ints, Messages, Problem
 class PromptSet:
     problems: list[Problem] = field(default_factory=list)
     ids: list[Ints] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
     overlong: int = 0  # Dropped or cut, as the config says.
 
     def __len__(self) -> int:
         return len(self.problems)
 
 
-def load_prompts(paths: list[Path], config: DataConfig, tokenizer: Any, limit: int, needs_answer: bool) -> PromptSet:
+def load_prompts(
+    sources: list[Source], config: DataConfig, tokenizer: Any, limit: int, needs_answer: bool
+) -> PromptSet:
     prompts = PromptSet()
-    for path in paths:
-        for number, problem in enumerate(read_problems(path, config, needs_answer), 1):
+    for source in sources:
+        read, path = read_problems(source, config, needs_answer), source.given
+        prompts.skipped += read.skipped
+        for number, problem in enumerate(read.problems, 1):
             try:
                 text = render(problem.prompt, config, tokenizer)
                 text.encode()
@@ -47,9 +52,9 @@ def load_prompts(paths: list[Path], config: DataConfig, tokenizer: Any, limit: i
                 ids = ids[-limit:] if config.overlong == "cut_left" else ids[:limit]
             prompts.problems.append(problem)
             prompts.ids.append(np.array(ids, np.int32))
-    if paths and not prompts:
+    if sources and not prompts:
         raise UserError(
-            f"Every prompt in {', '.join(map(str, paths))} is longer than {limit} tokens. "
+            f"Every prompt in {', '.join(source.given for source in sources)} is longer than {limit} tokens. "
             "Raise data.max_prompt_tokens, or set data.overlong=cut_left."
         )
     return prompts
@@ -60,8 +65,6 @@ def render(prompt: str | Messages, config: DataConfig, tokenizer: Any) -> str:
         if config.system:
             raise UserError("data.system needs chat prompts, and these are plain text. Set data.chat=true.")
         return config.template.replace("{prompt}", prompt)
-    if not tokenizer.chat_template:
-        raise UserError("The model has no chat template. Use plain text prompts, with data.chat=false.")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
     for message in reversed(messages):
         if message["role"] == "user":
@@ -69,4 +72,11 @@ def render(prompt: str | Messages, config: DataConfig, tokenizer: Any) -> str:
             break
     if config.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system})
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    return render_chat(messages, config, tokenizer)
+
+
+def render_chat(messages: Messages, config: DataConfig, tokenizer: Any) -> str:
+    if not tokenizer.chat_template:
+        raise UserError("The model has no chat template. Use plain text, with data.chat and rise.chat false.")
+    options = {} if config.qwen3_thinking else {"enable_thinking": False}
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))

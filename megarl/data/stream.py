@@ -3,27 +3,31 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from megarl.errors import UserError
 from megarl.records import Ints, Ledger
-from megarl.seeds import derive_seed
+from megarl.seeds import seeded_order
 
 
 class PromptStream:
     """Epoch after epoch of problems. A position always names the same problem, so a Ledger is all the state."""
 
-    def __init__(self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: Ledger) -> None:
-        if ledger.problems not in (None, problems):
+    def __init__(
+        self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: Ledger, multiple: int = 1
+    ) -> None:
+        """An epoch is cut to a multiple of `multiple` after it is shuffled."""
+        self._problems, self._seed, self._shuffle = problems, seed, shuffle
+        self._epoch = problems - problems % multiple
+        if not self._epoch:
+            raise UserError(f"data.drop_last leaves no step: rollout.prompts is above the {problems} problems.")
+        if ledger.problems not in (None, self._epoch):
             raise UserError(
-                f"The run was trained on {ledger.problems} problems, and these data settings give {problems}. "
+                f"The run was trained on {ledger.problems} problems an epoch, and these settings give {self._epoch}. "
                 "Restore them, or start a new run.dir with model.path set to the checkpoint."
             )
-        self._problems, self._seed, self._shuffle = problems, seed, shuffle
-        self._end = epochs * problems if epochs else math.inf
+        self._end = epochs * self._epoch if epochs else math.inf
         self._reissue = list(ledger.pending)
         self._order: tuple[int, Ints] | None = None
-        self.ledger = replace(ledger, problems=problems)
+        self.ledger = replace(ledger, problems=self._epoch)
 
     @property
     def remaining(self) -> float:
@@ -43,11 +47,9 @@ class PromptStream:
         return self.ledger
 
     def problem_at(self, position: int) -> int:
-        epoch, offset = divmod(position, self._problems)
+        epoch, offset = divmod(position, self._epoch)
         if not self._shuffle:
             return offset
         if self._order is None or self._order[0] != epoch:
-            # Unlike a Generator's shuffle, a bit generator's output is the same in every NumPy release.
-            keys = np.random.PCG64(derive_seed(self._seed, "epoch", epoch)).random_raw(self._problems)
-            self._order = epoch, np.argsort(keys, kind="stable")
+            self._order = epoch, seeded_order(self._problems, self._seed, "epoch", epoch)
         return int(self._order[1][offset])

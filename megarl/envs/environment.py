@@ -1,8 +1,12 @@
 """What an environment is given, and what it gives back."""
 
-from typing import Protocol
+import asyncio
+from typing import Any, Protocol
 
-from megarl.records import Group, Ints, Row, Sampling, Task
+from megarl.config.schema import Config
+from megarl.records import Episode, Group, Ints, Problem, Row, Sampling, Score, Task
+from megarl.rewards.pool import RewardPool
+from megarl.seeds import derive_seed
 
 
 class Sampler(Protocol):
@@ -14,6 +18,29 @@ class Sampler(Protocol):
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row: ...
 
 
-class Environment(Protocol):
+class Environment:
+    """One prompt, one response, one reward. A subclass changes `play`, or `run` to add groups."""
+
+    def __init__(self, config: Config, tokenizer: Any, rewards: RewardPool, context: int) -> None:
+        self.config, self.tokenizer, self.context = config, tokenizer, context
+        self._rewards = rewards
+
     async def run(self, task: Task, sampler: Sampler) -> list[Group]:
-        """Play and score the task's episodes. Its own group comes first; further groups may follow."""
+        """The task's own group comes first. Further groups are trained after all the step's first ones."""
+        if task.samples > 1:
+            await sampler.prefill(task.prompt_ids)
+        seeds = [None if task.seed is None else derive_seed(task.seed, sample) for sample in range(task.samples)]
+        return [Group(await asyncio.gather(*(self.play(task, sampler, seed) for seed in seeds)), task.problem)]
+
+    async def play(self, task: Task, sampler: Sampler, seed: int | None) -> Episode:
+        row = await sampler.generate(task.prompt_ids, task.sampling, seed)
+        text = self.decode(row)
+        return Episode([row], await self.score(task.problem, text), text)
+
+    def decode(self, row: Row) -> str:
+        keep = self.config.reward.special_tokens
+        return str(self.tokenizer.decode(row.output_ids.tolist(), skip_special_tokens=not keep))
+
+    async def score(self, problem: Problem, response: str) -> Score:
+        """The run's reward, from its pool of processes."""
+        return await self._rewards.score(problem, response)

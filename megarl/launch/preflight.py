@@ -4,17 +4,17 @@ import asyncio
 import importlib.util
 import math
 import re
-from collections import deque
 from dataclasses import replace
-from itertools import islice
+from fnmatch import fnmatch
 from pathlib import Path
 
 import psutil
 
+from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
 from megarl.data.problems import read_problems
-from megarl.data.readers import data_paths
-from megarl.errors import UserError, missing_path, nearest
+from megarl.data.readers import data_sources
+from megarl.errors import UserError, nearest
 from megarl.files import fingerprint, user_path
 from megarl.job import Job
 from megarl.launch.devices import choose_gpus, count_ranks, fixed_threads
@@ -22,6 +22,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.folder import open_model
 from megarl.models.layout import Layout, plan_layout
 from megarl.models.weight_table import weight_table
+from megarl.plugins import check_location, split_reference
 from megarl.records import Ledger
 from megarl.rewards.pool import RewardPool
 from megarl.rollout.replay import Replay, replay_files
@@ -39,6 +40,8 @@ def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
     gpus = choose_gpus(config)
     ranks = count_ranks(config, len(gpus), started)
     _check_best_metric(config)
+    for key, reference in plugin_references(config).items():
+        check_location(key, split_reference(key, reference)[0])
     inputs = {} if config.rollout.replay else _check_data_and_reward(config)
     if config.rollout.replay:
         _check_replay_folder(config)
@@ -66,18 +69,16 @@ def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
 
 
 def _check_data_and_reward(config: Config) -> dict[str, str]:
-    train = data_paths("data.train", config.data.train)
-    for path in [*train, *data_paths("data.eval", config.data.eval)]:
-        deque(islice(read_problems(path, config.data, not config.reward.path), _EARLY_PROBLEMS), maxlen=0)
-    if config.reward.path:
-        if not user_path(config.reward.path).exists():
-            raise missing_path("reward.path", config.reward.path)
-        pool = RewardPool(replace(config.reward, workers=1))
+    train = data_sources("data.train", config.data.train)
+    for source in [*train, *data_sources("data.eval", config.data.eval)]:
+        read_problems(source, config.data, not config.reward.path, _EARLY_PROBLEMS)
+    if config.reward.path or config.rise.reward_path:
+        pool = RewardPool(replace(config.reward, workers=1), config.rise)
         try:
             asyncio.run(pool.check())
         finally:
             pool.close()
-    return {"data.train": fingerprint(train)}
+    return {"data.train": fingerprint(file for source in train for file in source.files)}
 
 
 def _check_replay_folder(config: Config) -> None:
@@ -88,7 +89,7 @@ def _check_replay_folder(config: Config) -> None:
 
 def _check_best_metric(config: Config) -> None:
     name = config.checkpoint.best_metric
-    if name and name not in METRICS:
+    if name and not any(fnmatch(name, re.sub(r"[A-Z]+", "*", known)) for known in METRICS):
         raise UserError(f"checkpoint.best_metric: there is no metric {name}. Did you mean {nearest(name, METRICS)}?")
     if name and name.startswith("eval/") and not config.data.eval:
         raise UserError(f"checkpoint.best_metric={name} needs held-out problems. Set data.eval.")

@@ -14,7 +14,7 @@ from megarl.models.manifest import DamagedCheckpoint, read_manifest
 from megarl.records import Event, Notice
 
 _START_ANEW = "Change it back, or start a new run.dir with model.path set to the checkpoint."
-_DATA_ORDER = ("run.seed", "data.shuffle")
+_DATA_ORDER = ("run.seed", "data.shuffle", "data.drop_last")
 
 
 def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
@@ -54,6 +54,8 @@ def _refuse_changes(job: Job, run: dict[str, Any], path: Path) -> None:
         if key in changed:
             old, new = changed[key]
             raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_START_ANEW}")
+    if job.config.algorithm.advantage == "gae" and "critic" not in run["state"]["progress"]:
+        raise UserError(f"algorithm.advantage=gae needs a critic, and {path} has none. {_START_ANEW}")
     if run["optimizer_format"] == "fixed_layout":
         now = asdict(job.layout) | {"stage_layers": list(job.layout.stage_layers)}
         wrong = [

@@ -1,6 +1,6 @@
 """A model's shape, read from its Hugging Face config.json. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megarl.errors import UserError, nearest
@@ -61,6 +61,10 @@ class Architecture:
     rope_base: float
     rope_scaling: Llama3Scaling | None
     experts: Experts | None
+    value_head: bool = False  # A critic: one output in place of the vocabulary's.
+
+    def as_critic(self) -> "Architecture":
+        return replace(self, tied=False, value_head=True)
 
     @property
     def qkv_bias(self) -> bool:

@@ -13,6 +13,8 @@ from megarl.models.architecture import Architecture, read_architecture
 from megarl.models.hf_index import locate_tensors, weight_files
 from megarl.models.manifest import MANIFEST, read_manifest
 
+CRITIC = "critic"
+
 # All that travels with the weights besides config.json. Code never does.
 _COMPANIONS = (
     "generation_config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt",
@@ -25,6 +27,10 @@ class ModelFolder:
     path: Path
     architecture: Architecture
     is_megatron: bool
+
+    def critic(self) -> "ModelFolder":
+        """Where a checkpoint keeps its critic."""
+        return ModelFolder(self.path / CRITIC, self.architecture.as_critic(), is_megatron=True)
 
     def fingerprint(self) -> str:
         """Recognises the weights after they were moved, without reading all of them."""

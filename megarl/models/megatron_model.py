@@ -18,7 +18,7 @@ from megarl.models.folder import ModelFolder
 from megarl.models.layers import block_spec
 from megarl.models.layout import Layout
 from megarl.models.weight_table import EMBEDDING, HEAD, Weight, weight_table
-from megarl.models.weights import load_shard, open_reader
+from megarl.models.weights import load_shard, new_value_head, open_reader
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,18 @@ def initialize_groups(layout: Layout, timeout: timedelta) -> None:
 
 
 def load_model(
-    folder: ModelFolder, layout: Layout, dtype: torch.dtype, device: torch.device, recompute: bool = False
+    folder: ModelFolder,
+    layout: Layout,
+    dtype: torch.dtype,
+    device: torch.device,
+    recompute: bool = False,
+    value_head_seed: int | None = None,
 ) -> Model:
-    """Build this rank's chunks and fill them, reading only their part of the files."""
-    architecture = folder.architecture
+    """Build this rank's chunks and fill them, reading only their part of the files.
+
+    With `value_head_seed` the result is a new critic: the folder's model with a random value head.
+    """
+    architecture = folder.architecture if value_head_seed is None else folder.architecture.as_critic()
     reader = open_reader(folder)
     config = transformer_config(architecture, layout, dtype, recompute)
     chunks = [
@@ -90,9 +98,14 @@ def load_model(
         ).to(device)
         for stage in (range(layout.vpp) if layout.vpp > 1 else [None])
     ]
+    if architecture.value_head and chunks[-1].post_process:
+        chunks[-1].output_layer = torch.nn.Linear(architecture.hidden, 1, bias=False, device=device, dtype=dtype)
     model = Model(architecture, layout, chunks, device)
     for weight, parameter in model.parameters():
-        load_shard(reader, weight, parameter, parallel_state.get_tensor_model_parallel_rank(), layout.tp)
+        if weight.name == HEAD and value_head_seed is not None:
+            parameter.data.copy_(new_value_head(architecture.hidden, value_head_seed))
+        else:
+            load_shard(reader, weight, parameter, parallel_state.get_tensor_model_parallel_rank(), layout.tp)
     return model
 
 

@@ -89,7 +89,9 @@ def weight_table(model: Architecture) -> tuple[Weight, ...]:
     for layer in range(model.layers):
         table += _layer_weights(model, layer)
     table.append(Weight(final_norm, final_norm, (Run("model.norm.weight", 0, model.hidden),), None, "none"))
-    if not model.tied:
+    if model.value_head:
+        table.append(Weight(HEAD, HEAD, (Run("score.weight", 0, 1),), model.hidden, "none"))
+    elif not model.tied:
         table.append(Weight(HEAD, HEAD, (Run(HF_HEAD, 0, vocabulary),), model.hidden, "vocabulary"))
     return tuple(table)
 

@@ -55,3 +55,8 @@ def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         pieces.setdefault(run.hf_name, []).append(piece)
     for name, parts in pieces.items():
         yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def new_value_head(hidden: int, seed: int) -> Tensor:
+    """The same on every rank and layout."""
+    return 0.02 * torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed))

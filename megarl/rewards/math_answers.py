@@ -4,13 +4,14 @@ Its own time limits are off: they are alarms, which fail outside a main thread. 
 """
 
 import logging
+import math
 import re
 from typing import Any
 
 import math_verify
 
+from megarl.boxed import last_boxed
 from megarl.errors import RunError
-from megarl.rewards.boxed import last_boxed
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time limits are off.
 
@@ -33,6 +34,25 @@ def math_lenient_reward(solution_str: str, ground_truth: Any, **_: Any) -> float
         return math_reward(solution_str, ground_truth)
     found = math_verify.parse(solution_str, parsing_timeout=None)
     return float(any(_verify(_parse(truth), found) for truth in _truths(ground_truth)))
+
+
+def rise_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
+    """1 for a right boxed answer, -0.5 for a wrong one and -1 for none. It scores ratings too."""
+    answer = last_boxed(solution_str)
+    if answer is None:
+        return -1.0
+    return (
+        1.0 if any(equivalent(answer, truth) or _is_close(answer, truth) for truth in _truths(ground_truth)) else -0.5
+    )
+
+
+def _is_close(answer: str, truth: str) -> bool:
+    """Within one part in 10,000, unless the truth is a whole number or a half, as every rating is."""
+    try:
+        ours, theirs = (float(_parse(text)[0]) for text in (answer, truth))
+    except (IndexError, TypeError, ValueError, OverflowError):
+        return False
+    return not (2 * theirs).is_integer() and math.isclose(ours, theirs, rel_tol=1e-4)
 
 
 def equivalent(answer: str, truth: str) -> bool:

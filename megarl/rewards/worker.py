@@ -1,32 +1,40 @@
 """What runs inside a reward process, on its main thread, where reward files may use alarms."""
 
 import functools
-import importlib.util
 import inspect
 import math
 import signal
-import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
+from numbers import Real
 from typing import Any
 
-from megarl.config.schema import RewardConfig
-from megarl.errors import MegarlError, UserError, nearest
-from megarl.files import user_path
+from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.errors import MegarlError, UserError
+from megarl.plugins import find_callable, load_module
 from megarl.processes import die_with_parent
 from megarl.records import Problem, Score
 
-_function: Callable[..., Any]
+Reward = Callable[..., Any]
+_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+_for_solutions: Reward
+_for_critiques: Reward
 _load_error: MegarlError | None = None
 
 
-def initialize(config: RewardConfig) -> None:
-    global _function, _load_error
+def initialize(config: RewardConfig, rise: RiseConfig) -> None:
+    global _for_solutions, _for_critiques, _load_error
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's processes block SIGTERM, which the pool uses.
     try:
-        _function = _load_file(config) if config.path else _load_built_in(config.name)
+        if config.path:
+            _for_solutions = _load_file("reward.path", config.path, config.function, config.kwargs)
+        else:
+            _for_solutions = _load_built_in(config.name)
+        _for_critiques = _for_solutions
+        if rise.reward_path:
+            _for_critiques = _load_file("rise.reward_path", rise.reward_path, rise.reward_function, rise.reward_kwargs)
     except MegarlError as error:
         _load_error = error  # The pool would discard it.
 
@@ -37,56 +45,39 @@ def check() -> None:
 
 
 def score(problem: Problem, response: str, correct_at: float) -> Score:
+    values = problem.source, response, problem.answer, problem.extra_info
     try:
-        result = _function(
-            data_source=problem.source,
-            solution_str=response,
-            ground_truth=problem.answer,
-            extra_info=problem.extra_info,
+        result = (_for_critiques if problem.is_critique else _for_solutions)(
+            **dict(zip(_KEYWORDS, values, strict=True))
         )
-        details = result if isinstance(result, dict) else {"score": result}
-        reward = float(details["score"])
+        details = dict(result) if isinstance(result, dict) else {"score": result}
+        reward = float(details.pop("score"))
         if not math.isfinite(reward):
             raise ValueError(f"the reward is {reward}")
-        return Score(reward, bool(details.get("correct", reward >= correct_at)))
+        correct = bool(details.pop("correct", reward >= correct_at))
+        return Score(reward, correct, extras={str(k): float(v) for k, v in details.items() if isinstance(v, Real)})
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return Score(None, status="error", error=f"{type(error).__name__}: {error}"[:300])
 
 
-def _load_built_in(name: str) -> Callable[..., Any]:
+def _load_built_in(name: str) -> Reward:
     from megarl.rewards import math_answers  # SymPy takes seconds to import.
 
     math_answers.self_test()
-    return {"math": math_answers.math_reward, "math_lenient": math_answers.math_lenient_reward}[name]
+    reward: Reward = getattr(math_answers, f"{name}_reward")
+    return reward
 
 
-def _load_file(config: RewardConfig) -> Callable[..., Any]:
-    path = user_path(config.path).resolve()
-    sys.path[:0] = [str(path.parent), str(Path.cwd())]  # Reward files import their siblings either way.
-    spec = importlib.util.spec_from_file_location("megarl_user_reward", path)
-    if spec is None or spec.loader is None:
-        raise UserError(f"reward.path: {config.path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+def _load_file(setting: str, location: str, name: str, kwargs: dict[str, Any]) -> Reward:
+    module = load_module(setting, location)
+    if name in ("reward_func", "ver_reward_func") and not hasattr(module, name) and hasattr(module, "compute_score"):
+        name = "compute_score"  # What verl's files call it.
+    function = find_callable(setting, module, name)
+    function = getattr(function, "_function", function)  # Inside @ray.remote; this process is the remote one.
     try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"reward.path: {config.path} fails to load: {type(error).__name__}: {error}") from error
-    function = getattr(module, config.function, None)
-    if not callable(function):
-        names = [name for name, value in vars(module).items() if callable(value)]
-        hint = f" Did you mean reward.function={nearest(config.function, names)}?" if names else ""
-        raise UserError(f"reward.path: {config.path} has no function {config.function}.{hint}")
-    return _with_arguments(function, config)
-
-
-def _with_arguments(function: Callable[..., Any], config: RewardConfig) -> Callable[..., Any]:
-    names = ("data_source", "solution_str", "ground_truth", "extra_info")
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(names), **config.kwargs)
+        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS), **kwargs)
     except TypeError as error:
-        raise UserError(
-            f"reward.path: {config.function} in {config.path} must take the keywords "
-            f"{', '.join([*names, *config.kwargs])} ({error})."
-        ) from error
-    return functools.partial(function, **config.kwargs)
+        keywords = ", ".join([*_KEYWORDS, *kwargs])
+        raise UserError(f"{setting}: {name} in {location} must take the keywords {keywords} ({error}).") from error
+    return functools.partial(function, **kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import ray
 
 from megarl.errors import Preempted, RunError
@@ -19,6 +20,7 @@ from megarl.rollout.saved import group_lines
 from megarl.rollout.source import Opened
 from megarl.rollout.tasks import Tasks
 from megarl.rollout.worker import GroupSummary, RolloutWorker
+from megarl.seeds import seeded_order
 from megarl.tracking.logs import redirect_output
 
 _CONCURRENT_CALLS = 100_000  # Every rank waits in a call of its own.
@@ -107,31 +109,45 @@ class Coordinator:
         return Opened(self._tasks.steps, self._tasks.notices())
 
     async def _rollout(self, step: int) -> StoredRollout:
-        tasks, positions = self._tasks.for_training()
-        summaries = await self._play(tasks, for_training=True)
-        outcomes = [outcome for summary in summaries for outcome in summary.outcomes]
-        groups = [summary.stored for summary in summaries if summary.outline]
-        if self._job.config.run.save_rollouts:
+        config = self._job.config
+        summaries, trained, ledger = await self._sample_step()
+        if config.rollout.shuffle_groups:
+            trained = [trained[n] for n in seeded_order(len(trained), config.run.seed, "groups", step)]
+        groups = [summary.stored for summary in trained]
+        if config.run.save_rollouts:
             await self._save(step, groups)
+        outcomes = [outcome for summary in summaries for outcome in summary.outcomes]
+        metrics = training_metrics(outcomes) | {"data/overlong": self._tasks.train.overlong}
+        for name in dict.fromkeys(name for summary in summaries for name in summary.counts):
+            metrics[f"env/{name}"] = sum(summary.counts.get(name, 0) for summary in summaries)
+        if config.rollout.dynamic_rounds:
+            metrics["rollout/replaced"] = len(summaries) - len(trained)
         errors = [outcome.score.error for outcome in outcomes if outcome.score.error]
-        return StoredRollout(
-            build_index([summary.outline for summary in summaries if summary.outline]),
-            groups,
-            self._tasks.settle(positions),
-            training_metrics(outcomes) | {"data/overlong": self._tasks.train.overlong},
-            tuple(f"the reward function failed with {error}" for error in errors[:1]),
-        )
+        warnings = tuple(f"the reward function failed with {error}" for error in errors[:1])
+        return StoredRollout(build_index([s.outline for s in trained if s.outline]), groups, ledger, metrics, warnings)
+
+    async def _sample_step(self) -> tuple[list[GroupSummary], list[GroupSummary], Ledger]:
+        """All groups that were played, and those to train. Dynamic sampling draws again for constant ones."""
+        rollout = self._job.config.rollout
+        played: list[GroupSummary] = []
+        trained: list[GroupSummary] = []
+        for _ in range(1 + rollout.dynamic_rounds):
+            tasks, positions = self._tasks.for_training(rollout.prompts - len(trained))
+            played += (summaries := await self._play(tasks))
+            ledger = self._tasks.settle(positions)
+            trained += [s for s in summaries if s.outline and (not rollout.dynamic_rounds or np.ptp(s.outline.reward))]
+            if len(trained) >= rollout.prompts:
+                break
+        return played, trained, ledger
 
     async def _evaluate(self) -> Metrics:
-        summaries = await self._play(self._tasks.for_evaluation(), for_training=False)
+        summaries = await self._play(self._tasks.for_evaluation())
         return evaluation_metrics([outcome for summary in summaries for outcome in summary.outcomes])
 
-    async def _play(self, tasks: list[Task], for_training: bool) -> list[GroupSummary]:
+    async def _play(self, tasks: list[Task]) -> list[GroupSummary]:
         """A task stays on one server, which caches its prompt. Further groups follow all the first ones."""
         count = len(self._workers)
-        shares = await asyncio.gather(
-            *(w.run.remote(tasks[n::count], for_training) for n, w in enumerate(self._workers))
-        )
+        shares = await asyncio.gather(*(w.run.remote(tasks[n::count]) for n, w in enumerate(self._workers)))
         by_task = [shares[n % count][n // count] for n in range(len(tasks))]
         return [groups[0] for groups in by_task] + [group for groups in by_task for group in groups[1:]]
 

@@ -1,5 +1,6 @@
 """The metrics of a rollout or an evaluation, from its scores and lengths."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
@@ -14,32 +15,54 @@ class Outcome:
     score: Score
     lengths: list[int]
     truncated: int
+    source: str = ""
+    kind: str = ""
+    answer: str = ""  # Only of a further group, for the share of its commonest answer.
 
     @classmethod
-    def of(cls, score: Score, rows: Sequence[Row]) -> "Outcome":
-        return cls(score, [len(row.output_ids) for row in rows], sum(row.truncated for row in rows))
+    def of(cls, score: Score, rows: Sequence[Row], **labels: str) -> "Outcome":
+        return cls(score, [len(row.output_ids) for row in rows], sum(row.truncated for row in rows), **labels)
 
 
 def training_metrics(outcomes: Sequence[Outcome]) -> Metrics:
-    scored = [outcome for outcome in outcomes if outcome.score.reward is not None]
-    rewards = _rewards(outcomes)
+    own = [outcome for outcome in outcomes if not outcome.kind]
+    scored, rewards = [outcome for outcome in own if outcome.score.reward is not None], _rewards(own)
+    extras = {name for outcome in scored for name in outcome.score.extras}
     return {
         "reward/mean": _mean(rewards),
         "reward/std": pstdev(rewards) if rewards else float("nan"),
         "reward/accuracy": _mean([outcome.score.correct for outcome in scored]),
         **_failures("reward", outcomes),
-        "rollout/rows": sum(len(outcome.lengths) for outcome in scored),
-        **_lengths("rollout", outcomes),
+        **{
+            f"reward/extra/{name}": _mean([o.score.extras[name] for o in scored if name in o.score.extras])
+            for name in sorted(extras)
+        },
+        **_lengths("rollout", own),
+        **_further("", outcomes),
     }
 
 
 def evaluation_metrics(outcomes: Sequence[Outcome]) -> Metrics:
-    return {
-        "eval/accuracy": _mean([outcome.score.correct for outcome in outcomes]),
-        "eval/reward": _mean(_rewards(outcomes)),
-        **_lengths("eval", outcomes),
-        **_failures("eval", outcomes),
-    }
+    own = [outcome for outcome in outcomes if not outcome.kind]
+    sources = dict.fromkeys(outcome.source for outcome in own)
+    metrics = _scores("eval", own) | _lengths("eval", own) | _failures("eval", outcomes) | _further("eval/", outcomes)
+    for source in sources if len(sources) > 1 else ():
+        metrics |= _scores(f"eval/source/{source}", [outcome for outcome in own if outcome.source == source])
+    return metrics
+
+
+def _scores(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    accuracy = _mean([outcome.score.correct for outcome in outcomes])
+    return {f"{prefix}/accuracy": accuracy, f"{prefix}/reward": _mean(_rewards(outcomes))}
+
+
+def _further(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    metrics: Metrics = {}
+    for kind in dict.fromkeys(outcome.kind for outcome in outcomes if outcome.kind):
+        members = [outcome for outcome in outcomes if outcome.kind == kind]
+        commonest = max(Counter(outcome.answer for outcome in members).values())
+        metrics |= _scores(f"{prefix}{kind}", members) | {f"{prefix}{kind}/commonest": commonest / len(members)}
+    return metrics
 
 
 def _rewards(outcomes: Sequence[Outcome]) -> list[float]:

@@ -65,7 +65,11 @@ class Replay:
         for numbers in members.values():
             group = list(read(numbers))
             episodes = _episodes(group, path)
-            outcomes += [Outcome.of(group[rows[0]].score, [group[n].row for n in rows]) for rows in episodes]
+            for rows in episodes:
+                first = group[rows[0]]
+                outcomes.append(
+                    Outcome.of(first.score, [group[n].row for n in rows], kind=first.kind, answer=first.answer)
+                )
             episode_of = {n: episode for episode, rows in enumerate(episodes) for n in rows}
             rewards = [saved.score.reward or 0.0 for saved in group]
             outlines.append(outline_group([s.row for s in group], [episode_of[n] for n in range(len(group))], rewards))

@@ -22,6 +22,8 @@ class SavedRow:
     group: int
     episode: int | str | None  # None: the row is an episode by itself.
     score: Score
+    kind: str
+    answer: str
 
 
 def group_lines(group: Group, number: int, first_episode: int, weight_version: int) -> Iterator[str]:
@@ -34,6 +36,7 @@ def group_lines(group: Group, number: int, first_episode: int, weight_version: i
                 "reward": episode.score.reward,
                 "correct": episode.score.correct,
                 "status": episode.score.status,
+                "kind": group.kind,
                 "source": group.problem.source,
                 "answer": group.problem.answer,
                 "response": episode.text,
@@ -85,4 +88,6 @@ def parse_line(line: bytes, place: str, model: Architecture, correct_at: float) 
             bool(record.get("correct", reward >= correct_at)),
             "timeout" if record.get("status") == "timeout" else "ok",
         ),
+        str(record.get("kind") or ""),
+        str(record.get("answer")),
     )

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from megarl.data.prompts import PromptSet, load_prompts
-from megarl.data.readers import data_paths
+from megarl.data.readers import Source, data_sources
 from megarl.data.stream import PromptStream
 from megarl.errors import UserError
 from megarl.job import Job
@@ -20,17 +19,18 @@ class Tasks:
         rollout, run = config.rollout, config.run
         self._limit = config.data.max_prompt_tokens or job.model.architecture.context - 1
 
-        def load(paths: list[Path]) -> PromptSet:
-            prompts = load_prompts(paths, config.data, tokenizer, self._limit, needs_answer=not config.reward.path)
+        def load(sources: list[Source]) -> PromptSet:
+            prompts = load_prompts(sources, config.data, tokenizer, self._limit, needs_answer=not config.reward.path)
             _check_vocabulary(prompts, job)
             return prompts
 
-        self.train = load(data_paths("data.train", config.data.train))
-        self._held_out = load(data_paths("data.eval", config.data.eval))
+        self.train = load(data_sources("data.train", config.data.train))
+        self._held_out = load(data_sources("data.eval", config.data.eval))
         stop_ids = () if rollout.ignore_eos else job.model.stop_ids(tokenizer)
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stop_ids)
         epochs = run.epochs or (None if run.steps else 1)
-        self._stream = PromptStream(len(self.train), run.seed, config.data.shuffle, epochs, job.state.ledger)
+        multiple = rollout.prompts if config.data.drop_last else 1
+        self._stream = PromptStream(len(self.train), run.seed, config.data.shuffle, epochs, job.state.ledger, multiple)
         data_steps = math.ceil(self._stream.remaining / rollout.prompts) if epochs else None
         self.steps = min(
             n for n in (run.steps, None if data_steps is None else job.state.step + data_steps) if n is not None
@@ -39,6 +39,8 @@ class Tasks:
     @property
     def max_length(self) -> int:
         longest = max(len(ids) for ids in [*self.train.ids, *self._held_out.ids])
+        if self._job.config.rollout.environment != "single_turn":  # It may write longer prompts of its own.
+            longest = self._limit
         return min(longest + self._sampling.max_new_tokens, self._job.model.architecture.context)
 
     def notices(self) -> list[Notice]:
@@ -46,7 +48,9 @@ class Tasks:
         counts = " and ".join(f"{len(prompts)} {name}" for name, prompts in sets.items() if prompts)
         verb = "dropped" if self._job.config.data.overlong == "drop" else "cut"
         notices = [Notice(f"{counts} problems, {self.steps} steps")]
-        if self._job.config.rollout.samples == 1:
+        if skipped := [*self.train.skipped, *self._held_out.skipped]:
+            notices.append(Notice(f"{len(skipped)} rows were skipped; {skipped[0]}", True))
+        if self._job.config.rollout.samples == 1 and self._job.config.algorithm.advantage == "group":
             notices.append(Notice("with rollout.samples=1 every advantage is 0, so rewards teach nothing", True))
         return notices + [
             Notice(f"{prompts.overlong} {name} prompts are longer than {self._limit} tokens and were {verb}", True)
@@ -54,10 +58,10 @@ class Tasks:
             if prompts.overlong
         ]
 
-    def for_training(self) -> tuple[list[Task], list[int]]:
-        """The next step's tasks, and their positions in the stream."""
+    def for_training(self, count: int) -> tuple[list[Task], list[int]]:
+        """The next tasks, and their positions in the stream."""
         rollout = self._job.config.rollout
-        positions = self._stream.issue(rollout.prompts)
+        positions = self._stream.issue(count)
         return [
             self._task(
                 self.train,
@@ -88,7 +92,15 @@ class Tasks:
         ids = prompts.ids[number]
         room = min(sampling.max_new_tokens, self._job.model.architecture.context - len(ids))
         seed = derive_seed(self._job.config.run.seed, *draw) if self._job.deterministic else None
-        return Task(prompts.problems[number], ids, index, samples, replace(sampling, max_new_tokens=room), seed)
+        return Task(
+            prompts.problems[number],
+            ids,
+            index,
+            samples,
+            replace(sampling, max_new_tokens=room),
+            seed,
+            draw[0] == "train",
+        )
 
 
 def _check_vocabulary(prompts: PromptSet, job: Job) -> None:

@@ -8,11 +8,14 @@ from typing import Any
 import ray
 
 from megarl.envs.environment import Environment
-from megarl.envs.single_turn import SingleTurn
+from megarl.envs.rise import Rise
+from megarl.errors import UserError
 from megarl.job import Job
+from megarl.plugins import load_plugin
 from megarl.processes import die_with_parent, never_import_torch
 from megarl.records import Group, Task
 from megarl.rewards.pool import RewardPool
+from megarl.rewards.shaping import with_length_penalty
 from megarl.rollout.engine import Engine, EngineSettings
 from megarl.rollout.outcomes import Outcome
 from megarl.rollout.outline import Outline, outline_group
@@ -23,6 +26,7 @@ from megarl.tracking.logs import redirect_output
 @dataclass(frozen=True)
 class GroupSummary:
     outcomes: list[Outcome]
+    counts: dict[str, int]
     outline: Outline | None = None  # Both are None where the group is not trained.
     stored: Any = None  # A reference to the Group in Ray's object store.
 
@@ -30,13 +34,13 @@ class GroupSummary:
 class RolloutWorker:
     def __init__(self, job: Job, number: int) -> None:
         die_with_parent()
-        if job.engine == "sglang":
+        if job.engine == "sglang" and ":" not in job.config.rollout.environment:
             never_import_torch()
         redirect_output(job.folder.log(f"worker-{number}"))
         self._job, self._number = job, number
         self._gpu = job.gpus[job.layout.ranks + number] if job.on_gpu else None
         os.environ["CUDA_VISIBLE_DEVICES"] = self._gpu or ""
-        self._rewards = RewardPool(job.config.reward)
+        self._rewards = RewardPool(job.config.reward, job.config.rise)
         self._running: set[asyncio.Future[Any]] = set()
         self._engine: Engine | None = None
 
@@ -44,7 +48,12 @@ class RolloutWorker:
         """All that comes before a model loads."""
         rewards_load = asyncio.ensure_future(self._rewards.check())
         await asyncio.sleep(0)
-        self._environment: Environment = SingleTurn(self._job.model.load_tokenizer(), self._rewards)
+        config, model = self._job.config, self._job.model
+        name = config.rollout.environment
+        kind = {"single_turn": Environment, "rise": Rise}.get(name) or load_plugin("rollout.environment", name)
+        if not (isinstance(kind, type) and issubclass(kind, Environment)):
+            raise UserError(f"rollout.environment: {name} must be a subclass of megarl.Environment.")
+        self._environment = kind(config, model.load_tokenizer(), self._rewards, model.architecture.context)
         await rewards_load
 
     async def start(self, max_length: int, ports: tuple[int, int]) -> None:
@@ -73,10 +82,13 @@ class RolloutWorker:
             self._engine = LocalEngine(settings)
         await self._engine.start()
 
-    async def run(self, tasks: list[Task], for_training: bool) -> list[list[GroupSummary]]:
+    async def run(self, tasks: list[Task]) -> list[list[GroupSummary]]:
         async def play(task: Task) -> list[GroupSummary]:
             assert self._engine
-            return [_summarize(group, for_training) for group in await self._environment.run(task, self._engine)]
+            groups = await self._environment.run(task, self._engine)
+            if task.is_training:
+                groups = [with_length_penalty(group, self._job.config) for group in groups]
+            return [_summarize(group, task.is_training) for group in groups]
 
         playing = asyncio.gather(*map(play, tasks))
         self._running.add(playing)
@@ -100,11 +112,16 @@ class RolloutWorker:
 
 
 def _summarize(group: Group, for_training: bool) -> GroupSummary:
-    outcomes = [Outcome.of(episode.score, episode.rows) for episode in group.episodes]
+    labels = {
+        "source": group.problem.source,
+        "kind": group.kind,
+        "answer": str(group.problem.answer) if group.kind else "",
+    }
+    outcomes = [Outcome.of(episode.score, episode.rows, **labels) for episode in group.episodes]
     if not for_training or not group.rows:
-        return GroupSummary(outcomes)
+        return GroupSummary(outcomes, group.counts)
     per_row = [
         (number, episode.score.reward or 0.0) for number, episode in enumerate(group.scored) for _ in episode.rows
     ]
     episodes, rewards = zip(*per_row, strict=True)
-    return GroupSummary(outcomes, outline_group(group.rows, episodes, rewards), ray.put(group))
+    return GroupSummary(outcomes, group.counts, outline_group(group.rows, episodes, rewards), ray.put(group))

@@ -32,6 +32,19 @@ def output_to(path: Path) -> Iterator[TextIO]:
             os.dup2(errors.fileno(), 2)
 
 
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Keeps standard output for JSON alone, whatever libraries and reward processes print meanwhile."""
+    _flush()
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            _flush()
+            os.dup2(output.fileno(), 1)
+
+
 def tail(path: Path, lines: int = 15) -> str:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 8192, 0))

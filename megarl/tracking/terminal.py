@@ -11,6 +11,7 @@ from megarl.records import Event, Metrics, Notice, Phase, StepDone
 
 _FIGURES = {
     "reward/mean": "reward {:.3f}",
+    "critique/accuracy": "rated right {:.0%}",
     "rollout/length": "length {:.0f}",
     "train/entropy": "entropy {:.2f}",
     "train/grad_norm": "grad {:.3g}",
@@ -21,6 +22,9 @@ _TROUBLES = {
     "reward/errors": "reward errors",
     "reward/timeouts": "reward time-outs",
     "train/skipped": "non-finite gradients",
+    "critic/skipped": "non-finite gradients in the critic",
+    "env/unrated": "solutions whose reward is not in rise.ratings",
+    "env/unfit": "solutions whose rating prompt cannot fit",
     "eval/errors": "reward errors in evaluation",
     "eval/timeouts": "reward time-outs in evaluation",
 }

@@ -1,6 +1,7 @@
 """Saving and loading Megatron distributed checkpoints."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
 
 from megarl.config.show import public_tree
 from megarl.job import Job, Resume, RunState
+from megarl.models.folder import CRITIC
 from megarl.models.manifest import write_manifest
 from megarl.models.megatron_files import MegatronReader
 from megarl.trainer.collectives import on_lead, together
+from megarl.trainer.learner import Learner
+from megarl.trainer.optimizer import Optimizer
 from megarl.trainer.saving import shared_folder
 from megarl.trainer.trainer import Trainer
 
@@ -28,34 +32,41 @@ def save_checkpoint(job: Job, trainer: Trainer, state: RunState, path: Path) -> 
         "config": public_tree(job.config),
     }
     with shared_folder(path) as folder:
-        with trainer.optimizer.state_on_device(changes=False):
-            weights = _weights(trainer)
-            optimizer = _optimizer_state(trainer, weights, optimizer_format, is_loading=False)
-            together(lambda: _save({"model": weights, "optimizer": optimizer}, folder))
+        for learner in trainer.learners:
+            together(
+                partial(_save, learner, folder if learner is trainer.policy else folder / CRITIC, optimizer_format)
+            )
         on_lead(lambda: job.model.copy_companions(folder, job.dtype))
         on_lead(lambda: write_manifest(folder, run))
 
 
-def load_optimizer(trainer: Trainer, resume: Resume) -> None:
-    """The weights are not loaded here: the policy was built from the checkpoint's folder."""
-    MegatronReader(resume.folder.path, resume.folder.architecture).check_runs_no_code()
-    with trainer.optimizer.state_on_device(changes=True):
-        wanted = _optimizer_state(trainer, _weights(trainer), resume.optimizer_format, is_loading=True)
-        loaded = dist_checkpointing.load({"optimizer": wanted}, str(resume.folder.path))["optimizer"]
-        for number, part in enumerate(trainer.optimizer.parts):
-            if resume.optimizer_format == "reshardable":
-                part.load_parameter_state_from_fully_reshardable(loaded[number])
-            else:
-                part.load_parameter_state_from_dp_reshardable(loaded[number])
-    trainer.optimizer.set_updates(resume.state.updates)
+def load_optimizers(trainer: Trainer, resume: Resume) -> None:
+    """The weights are not loaded here: the models were built from the checkpoint's folder."""
+    for learner in trainer.learners:
+        folder, optimizer = resume.folder if learner is trainer.policy else resume.folder.critic(), learner.optimizer
+        MegatronReader(folder.path, folder.architecture).check_runs_no_code()
+        with optimizer.state_on_device(changes=True):
+            wanted = _optimizer_state(optimizer, _weights(learner), resume.optimizer_format, is_loading=True)
+            loaded = dist_checkpointing.load({"optimizer": wanted}, str(folder.path))["optimizer"]
+            for number, part in enumerate(optimizer.parts):
+                if resume.optimizer_format == "reshardable":
+                    part.load_parameter_state_from_fully_reshardable(loaded[number])
+                else:
+                    part.load_parameter_state_from_dp_reshardable(loaded[number])
+        learner.progress = resume.state.progress[learner.name]
+        optimizer.set_updates(learner.progress.updates)
 
 
-def _save(state: dict[str, Any], folder: Path) -> None:
-    try:
-        dist_checkpointing.save(state, str(folder))
-    except OSError:  # From the one file that rank 0 writes itself, while the others wait in a barrier.
-        torch.distributed.barrier()
-        raise
+def _save(learner: Learner, folder: Path, optimizer_format: str) -> None:
+    together(lambda: folder.mkdir(exist_ok=True))
+    with learner.optimizer.state_on_device(changes=False):
+        weights = _weights(learner)
+        optimizer = _optimizer_state(learner.optimizer, weights, optimizer_format, is_loading=False)
+        try:
+            dist_checkpointing.save({"model": weights, "optimizer": optimizer}, str(folder))
+        except OSError:  # From the one file that rank 0 writes itself, while the others wait in a barrier.
+            torch.distributed.barrier()
+            raise
 
 
 def _metadata() -> dict[str, Any]:
@@ -66,21 +77,21 @@ def _metadata() -> dict[str, Any]:
     }
 
 
-def _weights(trainer: Trainer) -> dict[int, dict[str, Any]]:
+def _weights(learner: Learner) -> dict[int, dict[str, Any]]:
     """Without the modules' `_extra_state`, which is empty here and differs between layer specs."""
-    states = (chunk.sharded_state_dict(metadata=_metadata()) for chunk in trainer.policy.chunks)
+    states = (chunk.sharded_state_dict(metadata=_metadata()) for chunk in learner.model.chunks)
     return {
         number: {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
         for number, state in enumerate(states)
     }
 
 
-def _optimizer_state(trainer: Trainer, weights: Any, optimizer_format: str, is_loading: bool) -> dict[int, Any]:
+def _optimizer_state(optimizer: Optimizer, weights: Any, optimizer_format: str, is_loading: bool) -> dict[int, Any]:
     """Only the tensors. Megatron's whole state dict ties a checkpoint to its expert layout, restores a stale
     learning rate, and makes torch's AdamW share one step counter, which silently breaks bias correction.
     """
     states = {}
-    for number, part in enumerate(trainer.optimizer.parts):
+    for number, part in enumerate(optimizer.parts):
         if optimizer_format == "reshardable":
             state = part.sharded_param_state_fully_reshardable(weights, is_loading, _metadata())
         else:

@@ -28,7 +28,7 @@ class Keeper:
             self.save(state)
         snapshot = self._job.folder.snapshots / step_name(step)
         if step and every and step % every == 0 and not on_lead(snapshot.exists):
-            export_hf(self._job, self._trainer.policy, snapshot)
+            export_hf(self._job, self._trainer.policy.model, snapshot)
 
     def save(self, state: RunState) -> None:
         if state.step > self._saved_step:

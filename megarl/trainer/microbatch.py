@@ -36,8 +36,9 @@ class MicroBatch:
     predictions: Predictions
     mask: Tensor  # [rows, longest response]
 
-    def pad(self, values: Sequence[Floats]) -> Tensor:
+    def pad(self, by_row: dict[int, Floats]) -> Tensor:
         """Per-row token values, laid out like `mask`."""
+        values = [by_row[row] for row in self.row_numbers]
         flat = torch.from_numpy(np.concatenate([np.zeros(0), *values], dtype=np.float32))
         return torch.zeros(self.mask.shape, device=self.mask.device).masked_scatter(
             self.mask, flat.to(self.mask.device)

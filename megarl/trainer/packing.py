@@ -20,7 +20,6 @@ class _Sequence:
     """Rows in tree order. A range of them is a subtree, which costs its tokens less those shared within it."""
 
     rows: Ints
-    lengths: Ints
     shared: Ints
     new_before: Ints
 
@@ -28,21 +27,27 @@ class _Sequence:
         return int(self.new_before[piece.stop] - self.new_before[piece.start] + self.shared[piece.start])
 
 
-def plan_microbatches(index: RolloutIndex, rows: Ints, layout: Layout, max_tokens: int, share: bool) -> Plan:
+def plan_microbatches(
+    index: RolloutIndex, rows: Ints, layout: Layout, max_tokens: int, share: bool, units: Ints | None = None
+) -> Plan:
     """Every rank gets the same number of micro-batches, some perhaps empty, or collectives would hang.
 
-    None exceeds the budget, unless it is no longer than one of its rows.
+    None exceeds the budget, unless it is no longer than one of its rows. `units` numbers each of the index's
+    rows; rows with the same number share a micro-batch, provided that all such sets fit and no rank is left idle.
     """
     if not len(rows):
         return [[] for _ in range(layout.dp)]
     budget = max_tokens * layout.cp // layout.token_multiple * layout.token_multiple
-    sequence = _in_tree_order(index, rows, share)
-    pieces = _subtrees(sequence, budget)
+    whole = None if units is None else _whole_units(index, rows, units, share)
+    if whole and (len(whole[1]) < layout.dp or max(map(whole[0].cost, whole[1])) > budget):
+        whole = None
+    sequence = whole[0] if whole else _in_tree_order(index, rows, share)
+    pieces = whole[1] if whole else _subtrees(sequence, budget)
     # The interleaved schedule takes micro-batches in rounds of one for each pipeline rank.
     round_size = layout.dp * (layout.pp if layout.vpp > 1 else 1)
     needed = sum(min(sequence.cost(piece) / max(budget, 1), 1) for piece in pieces)
     count = math.ceil(max(needed, layout.dp * min(layout.pp, math.ceil(len(rows) / layout.dp))) / round_size)
-    pieces = _at_least(pieces, count * round_size, sequence)
+    pieces = pieces if whole else _at_least(pieces, count * round_size, sequence)
     bins = _fill(pieces, sequence, budget, count * round_size, round_size)
     return _deal(bins, sequence, layout.dp)
 
@@ -56,8 +61,18 @@ def _in_tree_order(index: RolloutIndex, rows: Ints, share: bool) -> _Sequence:
         neighbours[index.tree_position] = index.shared
         positions = index.tree_position[rows]
         shared[1:] = np.minimum.reduceat(neighbours[: positions[-1] + 1], positions[:-1] + 1)
-    lengths = index.input_length[rows]
-    return _Sequence(rows, lengths, shared, np.concatenate([[0], np.cumsum(lengths - shared)]))
+    return _sequence(rows, index.input_length[rows], shared)
+
+
+def _sequence(rows: Ints, lengths: Ints, shared: Ints) -> _Sequence:
+    return _Sequence(rows, shared, np.concatenate([[0], np.cumsum(lengths - shared)]))
+
+
+def _whole_units(index: RolloutIndex, rows: Ints, units: Ints, share: bool) -> tuple[_Sequence, list[range]]:
+    parts = [_in_tree_order(index, rows[units[rows] == unit], share) for unit in np.unique(units[rows])]
+    ordered, ends = np.concatenate([part.rows for part in parts]), np.cumsum([len(part.rows) for part in parts])
+    sequence = _sequence(ordered, index.input_length[ordered], np.concatenate([part.shared for part in parts]))
+    return sequence, [range(end - len(part.rows), end) for end, part in zip(ends, parts, strict=True)]
 
 
 def _subtrees(sequence: _Sequence, budget: int) -> list[range]:

@@ -16,8 +16,8 @@ from megarl.models.megatron_model import Model
 from megarl.trainer.head import Head
 from megarl.trainer.microbatch import MicroBatch
 
-# From a micro-batch, its log-probs and its entropies, to its share of the mini-batch's loss.
-Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]
+# From a micro-batch, its log-probs and its entropies, or a critic's values, to its share of the mini-batch's loss.
+Loss = Callable[..., Tensor]
 # Called on every rank every few micro-batches, where a pass can be given up by raising.
 Pause = Callable[[], None]
 
@@ -25,12 +25,12 @@ Pause = Callable[[], None]
 @dataclass(frozen=True)
 class Passes:
     model: Model
-    head: Head
+    head: Head | None  # A critic has none.
     entropy_grad: bool = False
 
     @torch.no_grad()
-    def logprobs(self, batches: Sequence[MicroBatch], pause: Pause) -> list[Tensor]:
-        """Each micro-batch's [rows, longest response] on the last stage; nothing on the others."""
+    def forward(self, batches: Sequence[MicroBatch], pause: Pause) -> list[Tensor]:
+        """Each micro-batch's log-probs or values, [rows, longest response]. Only the last stage gets any."""
 
         def finish(_: MicroBatch, output: Tensor, non_loss_data: bool) -> Tensor:
             return output[0]
@@ -44,7 +44,7 @@ class Passes:
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
             # Only the three-part form, with a token count, keeps Megatron from rescaling the loss.
             tokens = torch.tensor(len(batch.predictions.mine), dtype=torch.int)
-            return loss(batch, output[0], output[1]), tokens, {}
+            return loss(batch, *output), tokens, {}
 
         for stretch in self._stretches(batches, pause):
             self._run(modules, stretch, finish, forward_only=False)
@@ -83,21 +83,25 @@ class Passes:
     def _predict(
         self, batch: MicroBatch, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
     ) -> Tensor:
-        """[2, rows, longest response]: log-probs and entropies, whole on every rank of the last stage."""
+        """[outputs, rows, longest response], whole on every rank of the last stage."""
         layout, predictions = self.model.layout, batch.predictions
-        # The backward pass of either mapping sums the vocabulary shards' gradients.
+        # Either mapping's backward pass sums the vocabulary shards' gradients. A value head is not sharded.
+        is_sharded = self.head is not None
         if layout.sequence_parallel:
-            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
+            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, is_sharded)
         hidden = hidden_states.squeeze(1).index_select(0, predictions.positions)
-        if not layout.sequence_parallel:
+        if is_sharded and not layout.sequence_parallel:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = output_layer.weight if output_weight is None else output_weight
-        logprobs, entropy = self.head(hidden, weight, predictions.targets)
-        values = torch.stack([logprobs, entropy if self.entropy_grad else entropy.detach()])
+        if self.head:
+            logprobs, entropy = self.head(hidden, weight, predictions.targets)
+            values = torch.stack([logprobs, entropy if self.entropy_grad else entropy.detach()])
+        else:
+            values = weight.float() @ hidden.float().T
         if layout.cp > 1:
             # Each rank then computes the whole loss, and its gradient reaches only the rank's own tokens.
-            values = values.new_zeros(2, predictions.count).index_copy(1, predictions.mine, values)
+            values = values.new_zeros(len(values), predictions.count).index_copy(1, predictions.mine, values)
             group = parallel_state.get_context_parallel_group()
             values = tensor_parallel.reduce_from_tensor_model_parallel_region(values, group=group)
         slots = predictions.of_slot
-        return F.pad(values, (0, 1)).index_select(1, slots.flatten()).view(2, *slots.shape)
+        return F.pad(values, (0, 1)).index_select(1, slots.flatten()).view(len(values), *slots.shape)

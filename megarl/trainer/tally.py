@@ -4,39 +4,59 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megarl.algorithms.objective import TokenLoss
 from megarl.records import Metrics
 from megarl.trainer.collectives import gather_all
 
 
 class Tally:
     def __init__(self) -> None:
-        self.norms: list[float] = []
+        self.norms: dict[str, list[float]] = defaultdict(list, train=[])
+        self._once: Metrics = defaultdict(int)
         self._sums: dict[str, Any] = defaultdict(int, {"train/loss": 0, "train/rows": 0, "train/tokens": 0})
         self._counts: dict[str, Any] = defaultdict(int)
 
-    def add(self, name: str, value: Tensor | int) -> None:
+    def add(self, name: str, value: Tensor | float) -> None:
         self._sums[name] += value.detach() if isinstance(value, Tensor) else value
 
     def add_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.add(name, values.float().where(mask, 0).sum())
         self._counts[name] += mask.sum()
 
+    def add_once(self, name: str, value: float) -> None:
+        """For a figure that every rank knows."""
+        self._once[name] += value
+
+    def add_token_metrics(self, prefix: str, result: TokenLoss, mask: Tensor, tokens: int) -> None:
+        for name, values in result.metrics.items():
+            if isinstance(values, tuple):
+                self.add_mean(f"{prefix}/{name}", values[0], values[1] & mask)
+            elif values.dtype == torch.bool:  # A share of all tokens, those of dropped rows too.
+                self.add(f"{prefix}/{name}", (values & mask).sum() / tokens)
+            else:
+                self.add_mean(f"{prefix}/{name}", values, mask)
+        for name, members in result.counts.items():
+            self.add(f"{prefix}/{name}", (members & mask).sum())
+
     def combine(self) -> Metrics:
         """Every rank calls this, and gets the same."""
         # The tensor- and context-parallel ranks of a replica all hold the same figures.
         is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
-        mine = {name: (float(total), int(self._counts[name])) for name, total in self._sums.items()}
+        mine = {name: (float(total), int(self._counts.get(name, -1))) for name, total in self._sums.items()}
         ranks = gather_all(mine if is_first else {})
-        metrics = {}
+        metrics = dict(self._once)
         for name in dict.fromkeys(name for figures in ranks for name in figures):
             total, count = (sum(figures[name][n] for figures in ranks if name in figures) for n in (0, 1))
-            metrics[name] = total / count if count else total
-        finite = [norm for norm in self.norms if math.isfinite(norm)]
-        metrics["train/grad_norm"] = sum(finite) / len(finite) if finite else math.nan
-        metrics["train/skipped"] = len(self.norms) - len(finite)
+            if count:  # A sum has a negative count, and a mean over nothing is left out.
+                metrics[name] = total / count if count > 0 else total
+        for prefix, norms in self.norms.items():
+            finite = [norm for norm in norms if math.isfinite(norm)]
+            metrics[f"{prefix}/grad_norm"] = sum(finite) / len(finite) if finite else math.nan
+            metrics[f"{prefix}/skipped"] = len(norms) - len(finite)
         return metrics | {
             "parallel/tp": parallel_state.get_tensor_model_parallel_world_size(),
             "parallel/pp": parallel_state.get_pipeline_model_parallel_world_size(),

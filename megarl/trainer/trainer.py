@@ -1,160 +1,88 @@
-"""One rollout's passes and updates. The layout changes their speed and memory, never their result."""
+"""This rank's models, and what one rollout makes them do."""
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from megatron.core import parallel_state
-from torch import Tensor
 
 from megarl.algorithms.advantages import row_advantages
-from megarl.algorithms.aggregation import Aggregator
-from megarl.algorithms.clipped import clipped_loss
-from megarl.algorithms.objective import LossInputs, needs_every_row, total_loss
+from megarl.algorithms.methods import make_estimator, make_objective
+from megarl.algorithms.schedule import learning_rate
 from megarl.job import Job
-from megarl.models.megatron_model import load_model
-from megarl.records import Floats, Ints, Rollout, Row
+from megarl.models.folder import ModelFolder
+from megarl.models.megatron_model import Model, load_model
+from megarl.records import Metrics, Rollout
+from megarl.seeds import derive_seed
 from megarl.trainer.collectives import together
-from megarl.trainer.columns import Column, rows_by_rank
+from megarl.trainer.critic_updates import CriticUpdates
 from megarl.trainer.head import Head
-from megarl.trainer.microbatch import MicroBatch, build_microbatch
+from megarl.trainer.learner import Learner
 from megarl.trainer.offload import Offloaded
-from megarl.trainer.optimizer import Optimizer
-from megarl.trainer.packing import Plan, plan_microbatches
 from megarl.trainer.passes import Passes, Pause
-from megarl.trainer.tally import Tally
+from megarl.trainer.policy_updates import PolicyUpdates
+from megarl.trainer.step import Step
 
 
-@dataclass
-class Annotated:
-    """A rollout with all that its updates read."""
-
-    rollout: Rollout
-    advantages: Floats
-    minibatches: list[Ints]
-    has_gradient: Ints  # The other rows are never computed, and still count in denominators.
-    tally: Tally
-    old: Column | None = None  # For the rows after the first mini-batch.
-    reference: Column | None = None
-
-    @cached_property
-    def tokens(self) -> int:
-        return int(self.rollout.index.output_length.sum())
+@dataclass(frozen=True)
+class Work:
+    updates: list[Callable[[Pause], None]]  # Each is one optimizer step.
+    metrics: Callable[[], Metrics]  # Once they are done.
 
 
 class Trainer:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._config = config = job.config
-        dtype, recompute = getattr(torch, job.dtype), config.train.recompute == "full"
+        algorithm, train, optim = config.algorithm, config.train, config.optim
+        self._objective, self._estimator = together(lambda: (make_objective(algorithm), make_estimator(algorithm)))
         group = parallel_state.get_tensor_model_parallel_group()
-        head = Head(job.model.architecture.vocabulary, config.rollout.temperature, config.train.head_chunk, group)
+        head = Head(job.model.architecture.vocabulary, config.rollout.temperature, train.head_chunk, group)
 
-        self._reference = None
-        if config.algorithm.kl_coef:
-            self._reference = Passes(together(lambda: load_model(job.model, job.layout, dtype, device)), head)
+        def load(folder: ModelFolder, value_head_seed: int | None = None) -> Model:
+            dtype, recompute = getattr(torch, job.dtype), train.recompute == "full"
+            return together(lambda: load_model(folder, job.layout, dtype, device, recompute, value_head_seed))
+
+        self._reference, self._critic = None, None
+        if algorithm.kl_coef or algorithm.kl_reward:
+            self._reference = Passes(load(job.model), head)
             weights = [parameter for _, parameter in self._reference.model.parameters()]
-            self._reference_weights = Offloaded(weights if config.train.offload_reference else [])
-        start = job.resume.folder if job.resume else job.model
-        self.policy = together(lambda: load_model(start, job.layout, dtype, device, recompute))
-        self.optimizer = Optimizer(self.policy, config.optim, config.train.offload_optimizer)
-        self._passes = Passes(self.policy, head, entropy_grad=bool(config.algorithm.entropy_coef))
-        self._is_last_stage = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+            self._reference_weights = Offloaded(weights if train.offload_reference else [])
+        passes = Passes(load(job.resume.folder if job.resume else job.model), head, bool(algorithm.entropy_coef))
+        self.policy = Learner("policy", passes, optim, train.offload_optimizer)
+        if algorithm.advantage == "gae":
+            seed = derive_seed(config.run.seed, "value head")
+            model = load(job.resume.folder.critic()) if job.resume else load(job.model, seed)
+            floor = optim.min_lr * config.critic.lr / optim.lr if optim.lr else 0.0
+            critic_optim = replace(optim, lr=config.critic.lr, min_lr=floor)
+            self._critic = Learner("critic", Passes(model, None), critic_optim, train.offload_optimizer)
+        self.learners = [self.policy, self._critic] if self._critic else [self.policy]
 
-    def annotate(self, rollout: Rollout, pause: Pause) -> Annotated:
-        """Advantages, mini-batches, and the gradient-free passes that the updates cannot do without."""
-        index, algorithm = rollout.index, self._config.algorithm
-        advantages = row_advantages(index, algorithm.std, algorithm.std_epsilon)
-        rows, size = np.arange(len(index)), self._config.train.minibatch_rows or max(len(index), 1)
-        has_tokens = index.output_length > 0
-        live = rows[has_tokens & ((advantages != 0) | needs_every_row(algorithm))]
-        minibatches: list[Ints] = [rows[start : start + size] for start in range(0, len(rows), size)]
-        step = Annotated(rollout, advantages, minibatches, live, Tally())
+    def annotate(self, rollout: Rollout, number: int, steps: int, pause: Pause) -> Work:
+        """Run the gradient-free passes that step `number` cannot do without. No weight changes yet."""
+        config, algorithm = self._config, self._config.algorithm
+        step = Step(rollout, self.policy.model, config.train)
+        advantages = together(lambda: self._estimator and row_advantages(step.index, self._estimator, algorithm))
+        policy = PolicyUpdates(step, self.policy, self._objective, config, advantages)
 
-        # The first mini-batch meets unchanged weights, so its own forward pass gives its old log-probs.
-        later = live[live >= size] if algorithm.old_logprobs == "trainer" else live[:0]
-        if rollout.has_logprobs and has_tokens.any() and not len(later) and not (live < size).any():
-            later = rows[has_tokens][:1]  # Otherwise nothing in this step would check the sampler.
-        step.old = self._column(self._passes, step, later, pause)
+        rows = step.nonempty if algorithm.kl_reward and algorithm.old_logprobs == "trainer" else policy.rows_needing_old
+        if rollout.has_logprobs and not len(policy.live_rows):
+            rows = step.nonempty[:1]  # Otherwise nothing in this step would check the sampler.
+        old = step.compute("old", self.policy.passes, step.share(step.plan(rows)), pause)
+        live = step.share(step.plan(policy.live_rows if self._reference or self._critic else rows[:0]))
+        divergences = {}
         if self._reference:
             with self._reference_weights.on_device(changes=False):
-                step.reference = self._column(self._reference, step, live, pause)
-        return step
+                reference = step.compute("reference", self._reference, live, pause)
+            if algorithm.kl_reward:  # All rows are live then, so both passes had the same plan.
+                old = live.sampler_logprobs() if algorithm.old_logprobs == "sampler" else old
+                divergences = {row: old[row] - reference[row] for row in reference}
 
-    def update(self, step: Annotated, number: int, rate: float, pause: Pause) -> bool:
-        """One optimizer step, on mini-batch `number`. False if it was skipped for a non-finite gradient."""
-        algorithm, rows = self._config.algorithm, step.minibatches[number]
-        tokens = int(step.rollout.index.output_length[rows].sum())
-        horizon = algorithm.horizon or self._config.rollout.max_new_tokens
-        aggregate = Aggregator(algorithm.aggregation, len(rows), tokens, horizon)
-        plan, batches, fetched = self._pack(step.rollout, np.intersect1d(rows, step.has_gradient))
-        old, reference = None, None
-        if self._is_last_stage and batches:
-            if algorithm.old_logprobs == "sampler":
-                old = _sampler_logprobs(fetched)
-            elif number > 0 and step.old:
-                old = step.old.fetch(plan)
-            reference = step.reference.fetch(plan) if step.reference else None
-
-        def loss(batch: MicroBatch, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            def padded(values: dict[int, Floats]) -> Tensor:
-                return batch.pad([values[row] for row in batch.row_numbers])
-
-            advantages = torch.from_numpy(step.advantages[batch.row_numbers]).to(logprobs)
-            inputs = LossInputs(
-                mask=batch.mask,
-                logprobs=logprobs,
-                old_logprobs=logprobs.detach() if old is None else padded(old),
-                advantages=advantages[:, None].expand_as(logprobs),
-                entropy=entropy,
-                ref_logprobs=None if reference is None else padded(reference),
-            )
-            value, metrics = total_loss(clipped_loss, inputs, algorithm, aggregate)
-            step.tally.add("train/loss", value / len(step.minibatches))
-            step.tally.add("train/rows", len(batch.row_numbers))
-            step.tally.add("train/tokens", batch.size)
-            for name, values in metrics.items():
-                if values.dtype == torch.bool:  # A share of all tokens: a dropped row is never clipped.
-                    step.tally.add(f"train/{name}", (values & batch.mask).sum() / step.tokens)
-                else:
-                    step.tally.add_mean(f"train/{name}", values, batch.mask)
-            if number == 0:
-                _tally_gap(step, batch, logprobs, fetched)
-            return value
-
-        self.optimizer.zero_grad()
-        self._passes.backward(self.optimizer.modules, batches, loss, pause)
-        norm = self.optimizer.step(rate)
-        step.tally.norms.append(norm)
-        return math.isfinite(norm)
-
-    def _pack(self, rollout: Rollout, rows: Ints) -> tuple[Plan, list[MicroBatch], dict[int, Row]]:
-        train, rank = self._config.train, parallel_state.get_data_parallel_rank()
-        plan = plan_microbatches(rollout.index, rows, self.policy.layout, train.max_tokens, train.share_prefixes)
-        mine = rows_by_rank(plan)[rank].tolist()
-        fetched = dict(zip(mine, rollout.fetch(mine), strict=True))
-        batches = [
-            build_microbatch(numbers, [fetched[n] for n in numbers], self.policy, train.share_prefixes)
-            for numbers in plan[rank]
-        ]
-        return plan, batches, fetched
-
-    def _column(self, passes: Passes, step: Annotated, rows: Ints, pause: Pause) -> Column:
-        plan, batches, fetched = self._pack(step.rollout, rows)
-        values: dict[int, Floats] = {}
-        for batch, logprobs in zip(batches, passes.logprobs(batches, pause), strict=self._is_last_stage):
-            values |= zip(batch.row_numbers.tolist(), batch.unpad(logprobs), strict=True)
-            if passes is self._passes:
-                _tally_gap(step, batch, logprobs, fetched)
-        return Column(step.rollout.index, plan, values, self.policy.device)
-
-
-def _sampler_logprobs(rows: dict[int, Row]) -> dict[int, Floats]:
-    return {number: row.logprobs for number, row in rows.items() if row.logprobs is not None}
-
-
-def _tally_gap(step: Annotated, batch: MicroBatch, logprobs: Tensor, rows: dict[int, Row]) -> None:
-    if step.rollout.has_logprobs:
-        sampled = _sampler_logprobs({number: rows[number] for number in batch.row_numbers})
-        step.tally.add_mean("rollout/logprob_gap", (logprobs - batch.pad([*sampled.values()])).abs(), batch.mask)
+        rate = learning_rate(config.optim, number, steps)
+        updates = policy.all(rate)
+        if self._critic:
+            critic = CriticUpdates(step, self._critic, config)
+            critic.estimate(live, divergences, pause)
+            updates = critic.all(learning_rate(self._critic.config, number, steps)) + updates
+        return Work(
+            updates, lambda: step.tally.combine() | {"train/lr": rate, "train/updates": self.policy.progress.updates}
+        )

@@ -27,6 +27,8 @@ def assert_matches_oracle(config, steps=STEPS, rates=None):
     assert [line["step"] for line in lines] == list(range(1, len(steps) + 1))
     assert [line["train/loss"] for line in lines] == pytest.approx(expected.losses, rel=1e-5, abs=2e-6)
     assert [line["train/grad_norm"] for line in lines] == pytest.approx(expected.norms, rel=2e-5)
+    critic_norms = [line["critic/grad_norm"] for line in lines if "critic/grad_norm" in line]
+    assert critic_norms == pytest.approx(expected.critic_norms, rel=2e-5)
     torch.testing.assert_close(oracle.read_tensors(run / "hf"), expected.weights, rtol=0, atol=2e-6)
     if config.checkpoint.optimizer_format == "reshardable":
         moments = oracle.saved_moments(run / "checkpoints" / f"step-{len(steps):06d}")

@@ -1,4 +1,4 @@
-"""GRPO on plain transformers and torch.optim.AdamW, one row at a time. Shares no arithmetic with megarl."""
+"""The methods on plain transformers and torch.optim.AdamW, one row at a time. Shares no arithmetic with megarl."""
 
 import copy
 import statistics
@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from megarl.models.folder import open_model
 from megarl.models.weight_table import weight_table
-from megarl.models.weights import to_hf
+from megarl.models.weights import new_value_head, to_hf
+from megarl.seeds import derive_seed
+from tests.support import formulas
 
 
 def load_hf(folder):
@@ -36,55 +38,87 @@ class Trained:
     losses: list
     norms: list
     clipped: int
+    critic_norms: list
 
 
 def train(config, steps, rates=None):
     algorithm, optim, temperature = config.algorithm, config.optim, config.rollout.temperature
     model = load_hf(config.model.path)
     reference = copy.deepcopy(model).requires_grad_(False)
-    adam = torch.optim.AdamW(model.parameters(), optim.lr, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
+    adam, critic = _adam(model, optim, optim.lr), _Critic(config) if algorithm.advantage == "gae" else None
     losses, norms, clipped = [], [], 0
+
+    def scores(model, rows):
+        return [score(model, row["prompt_ids"], row["output_ids"], temperature) for row in rows]
+
     for step, rows in enumerate(steps):
         adam.param_groups[0]["lr"] = rates[step] if rates else optim.lr
         with torch.no_grad():
-            old = [score(model, row["prompt_ids"], row["output_ids"], temperature)[0] for row in rows]
+            old, frozen = ([logprobs for logprobs, _ in scores(m, rows)] for m in (model, reference))
         if algorithm.old_logprobs == "sampler":
             old = [torch.tensor(row["logprobs"]) for row in rows]
-        advantages, size = _advantages(rows), config.train.minibatch_rows or len(rows)
-        step_losses, step_norms = [], []
-        for start in range(0, len(rows), size):
-            batch = range(start, min(start + size, len(rows)))
-            total = sum(parameter.sum() * 0 for parameter in model.parameters())
-            for n in (n for n in batch if rows[n]["output_ids"]):
-                ids, advantage = (rows[n]["prompt_ids"], rows[n]["output_ids"], temperature), advantages[n]
-                logprobs, entropy = score(model, *ids)
-                ratio = (logprobs - old[n]).exp()
-                bounded = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
-                clipped += int((advantage * bounded < advantage * ratio).sum())
-                loss = -torch.min(advantage * ratio, advantage * bounded)
-                if algorithm.dual_clip and advantage < 0:
-                    loss = loss.clamp(max=-advantage * algorithm.dual_clip)
-                loss = loss - algorithm.entropy_coef * entropy
-                if algorithm.kl_coef:
-                    x = logprobs - score(reference, *ids)[0]
-                    loss = loss + algorithm.kl_coef * ((-x).exp() + x - 1)
-                divisor = {
-                    "token-mean": sum(len(rows[m]["output_ids"]) for m in batch),
-                    "seq-mean-token-mean": len(batch) * len(loss),
-                    "seq-mean-token-sum": len(batch),
-                    "seq-mean-token-sum-norm": len(batch) * (algorithm.horizon or config.rollout.max_new_tokens),
-                }[algorithm.aggregation]
-                total = total + loss.sum() / divisor
-            adam.zero_grad()
-            total.backward()
-            step_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip_grad).item())
-            step_losses.append(total.item())
-            adam.step()
+        advantages = critic.train(rows, old, frozen) if critic else _advantages(rows)
+        size, step_losses, step_norms = config.train.minibatch_rows or len(rows), [], []
+        for pass_number in range(2 if algorithm.objective == "ar_lopti" else 1):
+            for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+                columns = scores(model, rows[part]), old[part], frozen[part], advantages[part]
+                loss, count = formulas.minibatch_loss(config, pass_number, *columns)
+                step_norms.append(_step(model, adam, loss, optim))
+                step_losses.append(float(loss.detach()))
+                clipped += count
         losses.append(statistics.mean(step_losses))
         norms.append(statistics.mean(step_norms))
     named = dict(model.named_parameters())
     moments = {name: adam.state[parameter]["exp_avg"] for name, parameter in named.items()}
-    return Trained(_per_expert(named), _per_expert(moments), losses, norms, clipped)
+    return Trained(_per_expert(named), _per_expert(moments), losses, norms, clipped, critic.norms if critic else [])
+
+
+def _adam(model, optim, rate):
+    return torch.optim.AdamW(model.parameters(), rate, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
+
+
+def _step(model, adam, loss, optim):
+    adam.zero_grad()
+    (loss + sum(parameter.sum() * 0 for parameter in model.parameters())).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip_grad).item()
+    adam.step()
+    return norm
+
+
+class _Critic:
+    def __init__(self, config):
+        self.config, self.norms, self.model = config, [], load_hf(config.model.path).model
+        head = new_value_head(self.model.config.hidden_size, derive_seed(config.run.seed, "value head"))
+        self.model.value_head = torch.nn.Parameter(head[0])
+        self.adam = _adam(self.model, config.optim, config.critic.lr)
+
+    def values(self, row):
+        hidden = self.model(torch.tensor([row["prompt_ids"] + row["output_ids"]])).last_hidden_state
+        return hidden[0, len(row["prompt_ids"]) - 1 : -1] @ self.model.value_head
+
+    def train(self, rows, old, frozen):
+        """Returns the whitened advantages, which come from the values before these updates."""
+        config, algorithm = self.config, self.config.algorithm
+        before, raw = [self.values(row).detach() for row in rows], []
+        for row, values, penalties in zip(rows, before, map(torch.sub, old, frozen), strict=True):
+            raw.append(torch.zeros(len(values)))
+            following, running, reward = 0, 0, row["reward"]
+            for t in reversed(range(len(values))):
+                error = reward - algorithm.kl_reward * penalties[t] + algorithm.gamma * following - values[t]
+                raw[-1][t] = running = error + algorithm.gamma * algorithm.lam * running
+                following, reward = values[t], 0
+        size, norms = config.critic.minibatch_rows or config.train.minibatch_rows or len(rows), []
+        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+            values, start = torch.cat([self.values(row) for row in rows[part]]), torch.cat(before[part])
+            returns, bounded = (
+                torch.cat(raw[part]) + start,
+                start + (values - start).clamp(-config.critic.clip, config.critic.clip),
+            )
+            loss = config.critic.loss_scale * torch.max((values - returns) ** 2, (bounded - returns) ** 2).mean()
+            norms.append(_step(self.model, self.adam, loss, config.optim))
+        self.norms.append(statistics.mean(norms))
+        every = torch.cat(raw)
+        return [(advantages - every.mean()) / (every.var() + 1e-8).sqrt() for advantages in raw]
 
 
 def saved_moments(checkpoint):

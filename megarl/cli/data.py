@@ -1,0 +1,37 @@
+"""`megarl data`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from megarl.config.schema import DataConfig
+from megarl.data.problems import read_problems
+from megarl.data.readers import data_sources
+from megarl.tracking.logs import output_to_stderr
+
+data = typer.Typer(no_args_is_help=True, help="Look at data files.", rich_markup_mode=None)
+
+
+@data.command()
+def check(
+    file: Annotated[str, typer.Argument(help="A file, a saved data set's folder, or hf://NAME.", show_default=False)],
+    prompt_key: Annotated[str | None, typer.Option(help="As data.prompt_key.")] = None,
+    answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what a file is read as."""
+    (source,) = data_sources("FILE", file)
+    with output_to_stderr():
+        read = read_problems(source, DataConfig(prompt_key=prompt_key, answer_key=answer_key), needs_answer=True)
+    examples = [{"prompt": problem.prompt, "answer": _as_text(problem.answer)} for problem in read.problems[:3]]
+    if as_json:
+        print(json.dumps({"rows": len(read.problems), "skipped": len(read.skipped), "examples": examples}))
+        return
+    print(f"{len(read.problems)} rows, {len(read.skipped)} skipped", *read.skipped[:10], sep="\n  ")
+    for example in examples:
+        print(f"\nprompt: {example['prompt']}\nanswer: {example['answer']}")
+
+
+def _as_text(answer: object) -> str:
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)

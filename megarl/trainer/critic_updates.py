@@ -1,0 +1,66 @@
+"""PPO's use of the critic: advantages and returns for every token, and the critic's own optimizer steps."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megarl.algorithms.aggregation import Aggregator
+from megarl.algorithms.gae import generalized_advantages, token_rewards, value_loss, whitening
+from megarl.config.schema import Config
+from megarl.errors import RunError
+from megarl.records import Floats, Ints
+from megarl.trainer.learner import Learner
+from megarl.trainer.microbatch import MicroBatch
+from megarl.trainer.passes import Pause
+from megarl.trainer.step import Share, Step, is_last_stage
+
+
+class CriticUpdates:
+    def __init__(self, step: Step, critic: Learner, config: Config) -> None:
+        self._step, self._critic, self._config = step, critic, config
+        self._minibatches = step.minibatches(config.critic.minibatch_rows or config.train.minibatch_rows)
+
+    def estimate(self, share: Share, divergences: dict[int, Floats], pause: Pause) -> None:
+        """Store the columns `values`, `returns` and `advantages`. `share` is of all rows with tokens."""
+        step, algorithm = self._step, self._config.algorithm
+        if step.tokens == 1:
+            raise RunError("Advantages cannot be whitened over one token. Use more prompts or samples.")
+        values, advantages = step.compute("values", self._critic.passes, share, pause), {}
+        for row, row_values in values.items():
+            divergence = divergences.get(row, np.zeros_like(row_values))
+            rewards = token_rewards(step.index.reward[row], divergence, algorithm.kl_reward)
+            advantages[row] = generalized_advantages(rewards, row_values, algorithm.gamma, algorithm.lam)
+            if algorithm.kl_reward:
+                step.tally.add("train/reward_kl", float(divergence.mean()) / len(step.nonempty))
+        step.store("returns", share, {row: advantages[row] + values[row] for row in values})
+        if is_last_stage() and step.tokens:
+            sums = [sum(float((row**power).sum()) for row in advantages.values()) for power in (1, 2)]
+            totals = torch.tensor(sums, dtype=torch.float64, device=self._critic.model.device)
+            dist.all_reduce(totals, group=parallel_state.get_data_parallel_group())
+            mean, deviation = whitening(step.tokens, *totals.tolist())
+            advantages = {row: (row_advantages - mean) / deviation for row, row_advantages in advantages.items()}
+        step.store("advantages", share, advantages)
+
+    def all(self, rate: float) -> list[Callable[[Pause], None]]:
+        return [partial(self._update, rows, rate) for rows in self._minibatches]
+
+    def _update(self, rows: Ints, rate: float, pause: Pause) -> None:
+        step, config = self._step, self._config.critic
+        share = step.share(step.plan(np.intersect1d(rows, step.nonempty)))
+        old_values, returns = share.read(step.columns["values"]), share.read(step.columns["returns"])
+        aggregate = Aggregator("token-mean", len(rows), int(step.index.output_length[rows].sum()), 1)
+
+        def loss(batch: MicroBatch, values: Tensor) -> Tensor:
+            losses, is_clipped = value_loss(values, batch.pad(old_values), batch.pad(returns), config.clip)
+            total = config.loss_scale * aggregate(losses, batch.mask)
+            step.tally.add("critic/loss", total / len(self._minibatches))
+            step.tally.add_mean("critic/vf_clipfrac", is_clipped, batch.mask)
+            step.tally.add_mean("critic/value", values, batch.mask)
+            return total
+
+        step.tally.norms["critic"].append(self._critic.update(share.batches, loss, rate, pause))

@@ -1,0 +1,35 @@
+"""A model that is trained: the policy, or the critic."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from megarl.config.schema import OptimConfig
+from megarl.errors import RunError
+from megarl.job import Progress
+from megarl.trainer.microbatch import MicroBatch
+from megarl.trainer.optimizer import Optimizer
+from megarl.trainer.passes import Loss, Passes, Pause
+
+
+class Learner:
+    def __init__(self, name: str, passes: Passes, config: OptimConfig, offload: bool) -> None:
+        self.name, self.passes, self.config, self.model = name, passes, config, passes.model
+        self.optimizer = Optimizer(self.model, config, offload)
+        self.progress = Progress()
+
+    def update(self, batches: Sequence[MicroBatch], loss: Loss, rate: float, pause: Pause) -> float:
+        """One optimizer step. Returns the gradient's norm; if that is not finite, the step was skipped."""
+        self.optimizer.zero_grad()
+        self.passes.backward(self.optimizer.modules, batches, loss, pause)
+        norm = self.optimizer.step(rate)
+        if math.isfinite(norm):
+            self.progress = Progress(self.progress.updates + 1)
+            return norm
+        self.progress = replace(self.progress, skipped=self.progress.skipped + 1)
+        if self.progress.skipped >= self.config.max_skipped:
+            raise RunError(
+                f"The {self.name}'s gradient was not finite in {self.progress.skipped} updates in a row. "
+                "Look for extreme rewards, or lower the learning rate and resume."
+            )
+        return norm

@@ -1,0 +1,87 @@
+"""One rollout as this rank works on it: its share of any rows, and the columns computed so far."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megarl.config.schema import TrainConfig
+from megarl.models.megatron_model import Model
+from megarl.records import Floats, Ints, Rollout, Row
+from megarl.trainer.columns import Column, rows_by_rank
+from megarl.trainer.microbatch import MicroBatch, build_microbatch
+from megarl.trainer.packing import Plan, plan_microbatches
+from megarl.trainer.passes import Passes, Pause
+from megarl.trainer.tally import Tally
+
+
+@dataclass(frozen=True)
+class Share:
+    """This data-parallel rank's part of some rows."""
+
+    plan: Plan
+    batches: list[MicroBatch]
+    rows: dict[int, Row]
+
+    def read(self, column: Column) -> dict[int, Floats]:
+        """Every rank calls this. Only the last stage, which computes losses, gets anything."""
+        return column.fetch(self.plan) if self.batches and is_last_stage() else {}
+
+    def sampler_logprobs(self) -> dict[int, Floats]:
+        return {number: row.logprobs for number, row in self.rows.items() if row.logprobs is not None}
+
+    def forward(self, passes: Passes, pause: Pause) -> Iterator[tuple[MicroBatch, Tensor]]:
+        """Log-probs, or a critic's values, on the last stage."""
+        return zip(self.batches, passes.forward(self.batches, pause), strict=is_last_stage())
+
+
+def is_last_stage() -> bool:
+    return bool(parallel_state.is_pipeline_last_stage(ignore_virtual=True))
+
+
+class Step:
+    def __init__(self, rollout: Rollout, model: Model, config: TrainConfig) -> None:
+        self.rollout, self.index, self._model, self._config = rollout, rollout.index, model, config
+        self.nonempty = np.flatnonzero(self.index.output_length)
+        self.tokens = int(self.index.output_length.sum())
+        self.columns: dict[str, Column] = {}
+        self.tally = Tally()
+
+    def minibatches(self, size: int | None) -> list[Ints]:
+        rows, size = np.arange(len(self.index)), size or max(len(self.index), 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def plan(self, rows: Ints, units: Ints | None = None) -> Plan:
+        config = self._config
+        return plan_microbatches(self.index, rows, self._model.layout, config.max_tokens, config.share_prefixes, units)
+
+    def share(self, plan: Plan) -> Share:
+        rank = parallel_state.get_data_parallel_rank()
+        mine = rows_by_rank(plan)[rank].tolist()
+        rows = dict(zip(mine, self.rollout.fetch(mine), strict=True))
+        batches = [
+            build_microbatch(numbers, [rows[n] for n in numbers], self._model, self._config.share_prefixes)
+            for numbers in plan[rank]
+        ]
+        return Share(plan, batches, rows)
+
+    def compute(self, name: str, passes: Passes, share: Share, pause: Pause) -> dict[int, Floats]:
+        """Run a gradient-free pass, and keep its result as a column."""
+        values: dict[int, Floats] = {}
+        for batch, output in share.forward(passes, pause):
+            values |= zip(batch.row_numbers.tolist(), batch.unpad(output), strict=True)
+            if name == "old":
+                self.tally_gap(share, batch, output)
+        self.store(name, share, values)
+        return values
+
+    def store(self, name: str, share: Share, values: dict[int, Floats]) -> None:
+        self.columns[name] = Column(self.index, share.plan, values, self._model.device)
+
+    def tally_gap(self, share: Share, batch: MicroBatch, logprobs: Tensor) -> None:
+        if self.rollout.has_logprobs:
+            self.tally.add_mean(
+                "rollout/logprob_gap", (logprobs - batch.pad(share.sampler_logprobs())).abs(), batch.mask
+            )
