@@ -31,11 +31,9 @@ def test_no_held_out_sum_is_trained_on_in_either_order():
     assert all(sum(map(int, row["prompt"].split("+"))) == int(row["answer"]) for rows in files for row in rows)
 
 
-@pytest.mark.parametrize(
-    "overrides", [["run.steps=3"], pytest.param([], marks=pytest.mark.full)], ids=["short", "whole"]
-)
-def test_the_quickstart_learns(overrides, tmp_path):
-    megarl("train", "conf/quickstart.yaml", f"run.dir={tmp_path}", "checkpoint.final=false", *overrides)
+def test_the_quickstart_learns(tmp_path):
+    """Its first three steps. tools/benchmark_quickstart.py runs all of it, on several seeds."""
+    megarl("train", "conf/quickstart.yaml", f"run.dir={tmp_path}", "checkpoint.final=false", "run.steps=3")
     first, *steps = read_jsonl(tmp_path / "metrics.jsonl")
     assert steps[-1]["eval/accuracy"] >= first["eval/accuracy"] + 0.15
     assert all(step["rollout/logprob_gap"] < 1e-3 for step in steps)

@@ -106,7 +106,7 @@ class LocalEngine:
             weight.data = weight.data.clone()  # Weights that map the file are unaligned, which changes rounding.
         if settings.gpu is None:
             for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-                linear.forward = partial(_linear, linear)  # type: ignore[method-assign, assignment]
+                linear.forward = partial(_linear, linear)  # type: ignore[method-assign]
         return model.eval().requires_grad_(False)
 
     async def _run_batches(self) -> None:

@@ -12,7 +12,7 @@ from megarl.algorithms.schedule import learning_rate
 from megarl.job import Job
 from megarl.models.folder import ModelFolder
 from megarl.models.megatron_model import Model, load_model
-from megarl.records import Metrics, Rollout
+from megarl.records import Floats, Metrics, Rollout
 from megarl.seeds import derive_seed
 from megarl.trainer.collectives import together
 from megarl.trainer.critic_updates import CriticUpdates
@@ -69,7 +69,7 @@ class Trainer:
             rows = step.nonempty[:1]  # Otherwise nothing in this step would check the sampler.
         old = step.compute("old", self.policy.passes, step.share(step.plan(rows)), pause)
         live = step.share(step.plan(policy.live_rows if self._reference or self._critic else rows[:0]))
-        divergences = {}
+        divergences: dict[int, Floats] = {}
         if self._reference:
             with self._reference_weights.on_device(changes=False):
                 reference = step.compute("reference", self._reference, live, pause)
