@@ -118,6 +118,7 @@ def test_a_reward_that_always_fails_stops_the_run(tiny, tmp_path):
     assert "No episode was scored in 3 step(s) in a row" in output and "ZeroDivisionError" in output
 
 
+@full
 def test_rise_with_a_critic_resumes_bit_identically_after_a_kill(tiny, tmp_path):
     conf = write_live_config(tmp_path, tiny(), NOISY_REWARD.replace("% 5 / 4", "% 2"))
     held_out = [write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name, "answer": 1}]) for name in "ab"]
@@ -143,6 +144,7 @@ def test_rise_with_a_critic_resumes_bit_identically_after_a_kill(tiny, tmp_path)
     assert {step.count("critique") for step in kinds} == {8} and any(step != sorted(step) for step in kinds)
 
 
+@full
 def test_dynamic_sampling_and_an_environment_of_ones_own(tiny, tmp_path):
     constant_for_some = NOISY_REWARD.replace("    return", "    return 0 if int(ground_truth) % 16 else")
     conf = write_live_config(tmp_path, tiny(), constant_for_some)
