@@ -42,7 +42,7 @@ def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from error
     except TypeError as error:
-        raise UserError("A key in reward.kwargs or rollout.server_args is set both to a list and a mapping.") from error
+        raise UserError("A key inside a mapping, such as reward.kwargs, is set to both a list and a mapping.") from error
     return build_config(cast(dict[str, Any], tree))
 
 

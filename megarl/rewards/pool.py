@@ -16,7 +16,7 @@ _LOAD_SECONDS = 600
 
 class RewardPool:
     def __init__(self, config: RewardConfig, rise: RiseConfig) -> None:
-        self._config, self._rise = config, rise
+        self._config, self._rise, self._pending = config, rise, 0
         # Forking a process that runs Ray's or torch's threads can deadlock the child.
         context = multiprocessing.get_context("spawn")
         self._pool = ProcessPool(config.workers, 0, worker.initialize, [config, rise], context)
@@ -35,6 +35,7 @@ class RewardPool:
             return Score(-1.0)
         arguments = [problem, response, self._config.correct_at]
         future = self._pool.schedule(worker.score, arguments, timeout=self._config.timeout_seconds)
+        self._pending += 1
         try:
             return await asyncio.wrap_future(future)
         except TimeoutError:
@@ -44,6 +45,11 @@ class RewardPool:
             )
         except ProcessExpired as error:
             return Score(None, status="error", error=f"the reward process died with status {error.exitcode}")
+        finally:
+            self._pending -= 1
+
+    def is_busy(self) -> bool:
+        return self._pending > 0
 
     def close(self) -> None:
         self._pool.stop()

@@ -36,8 +36,9 @@ def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 
 class LocalEngine:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: EngineSettings, is_scoring: Callable[[], bool] | None = None) -> None:
+        """With `is_scoring`, a batch also waits for requests that will follow from rewards now under way."""
+        self._settings, self._is_scoring = settings, is_scoring
         self._thread = ThreadPoolExecutor(1)  # All of torch runs here, so that the event loop stays free.
         self._queue: deque[_Waiting] = deque()
         self._busy = asyncio.Lock()  # Held by a batch, or by an update.
@@ -116,8 +117,14 @@ class LocalEngine:
             size = 0
             while size != len(self._queue):
                 size = len(self._queue)
-                for _ in range(8):
+                was_scoring = self._is_scoring and self._is_scoring()
+                for _ in range(16):
                     await asyncio.sleep(0)
+                if was_scoring or (self._is_scoring and self._is_scoring()):
+                    await asyncio.sleep(0.005)
+                    size = 0
+            if self._is_scoring:  # Rewards end in any order.
+                self._queue = deque(sorted(self._queue, key=lambda item: (item[0].prompt_ids.tolist(), item[0].seed)))
             async with self._busy:
                 batch = [self._queue.popleft() for _ in range(min(size, self._settings.concurrency))]
                 if wanted := [(request, future) for request, future in batch if not future.done()]:

@@ -39,9 +39,10 @@ class Tasks:
     @property
     def max_length(self) -> int:
         longest = max(len(ids) for ids in [*self.train.ids, *self._held_out.ids])
-        if self._job.config.rollout.environment != "single_turn":  # It may write longer prompts of its own.
-            longest = self._limit
-        return min(longest + self._sampling.max_new_tokens, self._job.model.architecture.context)
+        context = self._job.model.architecture.context
+        # Other environments write prompts of their own: RISE within the limit, and a plug-in of any length.
+        longest = {"single_turn": longest, "rise": self._limit}.get(self._job.config.rollout.environment, context)
+        return min(longest + self._sampling.max_new_tokens, context)
 
     def notices(self) -> list[Notice]:
         sets = {"training": self.train, "held-out": self._held_out}

@@ -79,7 +79,8 @@ class RolloutWorker:
         else:
             from megarl.rollout.local_engine import LocalEngine
 
-            self._engine = LocalEngine(settings)
+            has_turns = job.deterministic and rollout.environment != "single_turn"
+            self._engine = LocalEngine(settings, self._rewards.is_busy if has_turns else None)
         await self._engine.start()
 
     async def run(self, tasks: list[Task]) -> list[list[GroupSummary]]:
