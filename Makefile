@@ -2,7 +2,7 @@ BIN := .venv/bin
 INPUTS := pyproject.toml requirements.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: quickstart install install-sglang lint test test-full benchmark docs requirements
+.PHONY: quickstart install install-sglang install-trackers lint test test-full benchmark docs requirements
 
 quickstart: install
 	$(BIN)/megarl train conf/quickstart.yaml
@@ -11,15 +11,17 @@ install: .venv/.installed
 
 install-sglang: .venv/.installed-sglang
 
+install-trackers: .venv/.installed-trackers
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: install-sglang lint
+test: install-sglang install-trackers lint
 	$(PYTEST) -m "not full"
 
-test-full: install-sglang lint
+test-full: install-sglang install-trackers lint
 	$(PYTEST)
 
 benchmark: install

@@ -23,6 +23,13 @@ class Problem:
     extra_info: dict[str, Any] | None = None
     is_critique: bool = False  # RISE: the answer is the rating that a solution deserves.
 
+    @property
+    def question(self) -> str:
+        """A plain prompt, or a chat's first user message."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return next((message["content"] for message in self.prompt if message["role"] == "user"), "")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -84,6 +91,7 @@ class Group:
     episodes: list[Episode]
     problem: Problem
     kind: str = ""  # Names the metrics of an environment's further groups.
+    about: int | None = None  # The episode of the task's own group that a further group follows from.
     counts: dict[str, int] = field(default_factory=dict)  # Summed over the step, and logged as env/NAME.
 
     @property

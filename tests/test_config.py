@@ -1,10 +1,14 @@
 """Loading configs."""
 
+import re
+
 import pytest
 import yaml
 
 from megarl import UserError, load_config
+from megarl.config.aliases import ALIASES, COUNTERPARTS
 from megarl.config.show import to_yaml
+from megarl.config.values import SETTINGS
 from tests.support.commands import megarl
 
 MINIMAL = "model: {path: m}\ndata: {train: t.jsonl}\n"
@@ -131,3 +135,22 @@ def test_wrong_files(text, message, conf):
     conf.write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(conf)
+
+
+def test_the_papers_own_keys_work_as_overrides(conf):
+    overrides = ["+trainer.online_critique=False", "data.critique_batch_size=4", "+trainer.critique_prompt_idx=2"]
+    overrides += ["custom_reward_function.path=r.py", "+custom_reward_function.reward_kwargs.scale=2"]
+    overrides += ["reward_model.ver_reward_func_path=v.py", "actor_rollout_ref.actor.variance_alpha=1.5"]
+    config = load_config(conf, [*overrides, "actor_rollout_ref.actor.use_variance_adaptive_clip=True"])
+    assert (config.rise.critique, config.rise.critiques, config.rise.template) == (False, 4, 2)
+    assert (config.reward.path, config.reward.kwargs, config.rise.reward_path) == ("r.py", {"scale": 2}, "v.py")
+    assert (config.algorithm.objective, config.algorithm.acpo_alpha) == ("acpo", 1.5)
+
+
+def test_other_keys_of_verl_name_ours(conf):
+    with pytest.raises(UserError, match=r"verl's key\. Use rollout\.samples"):
+        load_config(conf, ["actor_rollout_ref.rollout.n=4"])
+    with pytest.raises(UserError, match="has no counterpart"):
+        load_config(conf, ["actor_rollout_ref.actor.fsdp_config.param_offload=true"])
+    named = re.findall(r"[a-z]+\.[a-z_]+", " ".join([*ALIASES.values(), *COUNTERPARTS.values()]))
+    assert set(named) <= SETTINGS.keys() and not SETTINGS.keys() & {*ALIASES, *COUNTERPARTS}

@@ -1,22 +1,11 @@
 """The shipped recipes and scripts run."""
 
-import os
-import subprocess
-import sys
 
 import pytest
 
 from megarl import load_config
-from megarl.rollout.ports import free_ports
-from tests.support.commands import ROOT, megarl
+from tests.support.commands import ROOT, megarl, script
 from tests.support.tiny import read_jsonl, write_jsonl
-
-
-def script(name, *arguments, **environment):
-    environment = os.environ | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"} | environment
-    result = subprocess.run([ROOT / "examples" / name, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*.yaml")), ids=lambda path: path.stem)
@@ -53,7 +42,7 @@ def test_the_7b_script_shrunk_to_a_tiny_model(tiny, tmp_path):
     shrunk = [f"model.path={tiny('qwen2')}", "cluster.gpus_per_node=0", "rollout.servers=1", "rollout.engine=local"]
     shrunk += ["rollout.max_new_tokens=4", "data.max_prompt_tokens=200", "reward.workers=1", f"run.dir={tmp_path}/run"]
     shrunk += [f"reward.path={ROOT}/examples/reward_file.py"]
-    script("grpo_qwen2_5_7b.sh", *shrunk, DATA_DIR=str(tmp_path), TRAINER_RANKS="2", MASTER_PORT=str(free_ports(1)[0]))
+    script("grpo_qwen2_5_7b.sh", *shrunk, DATA_DIR=str(tmp_path), N_GPUS="2")
     assert [line.get("parallel/tp") for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [None, 2, 2, 2]
 
 

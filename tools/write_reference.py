@@ -1,8 +1,10 @@
 """Writes docs/configuration.md and docs/metrics.md from the source. `make docs` runs it."""
 
 import json
+import re
 from pathlib import Path
 
+from megarl.config.aliases import ACPO_SWITCH, ALIASES, COUNTERPARTS
 from megarl.config.values import SECTIONS, SETTINGS, describe
 from megarl.tracking.metrics import METRICS
 
@@ -27,8 +29,18 @@ def metrics() -> str:
     return "\n| Name | Meaning |\n|---|---|\n" + "".join(f"| `{name}` | {text} |\n" for name, text in METRICS.items())
 
 
+def verl_keys() -> str:
+    works = {ACPO_SWITCH: "algorithm.objective", **ALIASES}
+    rows = [f"| `{key}` | `{ours}` | Works as it is |\n" for key, ours in works.items()]
+    rows += [
+        f"| `{key}` | {re.sub(r'[a-z]+\.[a-z_=]+', lambda name: f'`{name[0]}`', ours)} | An error |\n"
+        for key, ours in COUNTERPARTS.items()
+    ]
+    return "\n| verl | megarl | As an override |\n|---|---|---|\n" + "".join(rows)
+
+
 def pages() -> dict[Path, str]:
-    tables = {DOCS / "configuration.md": settings(), DOCS / "metrics.md": metrics()}
+    tables = {DOCS / "configuration.md": settings(), DOCS / "metrics.md": metrics(), DOCS / "verl.md": verl_keys()}
     return {path: path.read_text().partition(MARK)[0] + MARK + table for path, table in tables.items()}
 
 

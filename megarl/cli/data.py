@@ -1,16 +1,19 @@
 """`megarl data`."""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
 from megarl.config.schema import DataConfig
 from megarl.data.problems import read_problems
 from megarl.data.readers import data_sources
+from megarl.errors import RunError
+from megarl.files import explain_write_error
 from megarl.tracking.logs import output_to_stderr
 
-data = typer.Typer(no_args_is_help=True, help="Look at data files.", rich_markup_mode=None)
+data = typer.Typer(no_args_is_help=True, help="Check and build data files.", rich_markup_mode=None)
 
 
 @data.command()
@@ -31,6 +34,24 @@ def check(
     print(f"{len(read.problems)} rows, {len(read.skipped)} skipped", *read.skipped[:10], sep="\n  ")
     for example in examples:
         print(f"\nprompt: {example['prompt']}\nanswer: {example['answer']}")
+
+
+@data.command()
+def prepare(
+    recipe: Annotated[Literal["acpo", "rise-math", "rise-deepmath"], typer.Argument(help="Whose files to build.")],
+    folder: Annotated[Path, typer.Argument(help="Where they go.")],
+    source: Annotated[
+        list[str] | None, typer.Option(metavar="FILE=PATH", help="A local copy, such as train=orz.json.")
+    ] = None,
+) -> None:
+    """Build a recipe's parquet files, and report test problems that are also trained on."""
+    from megarl.data.prepare import RECIPES, prepare
+
+    copies = {name: path for name, _, path in (pair.partition("=") for pair in source or [])}
+    try:
+        print(*prepare(RECIPES[recipe], folder, copies), sep="\n")
+    except OSError as error:
+        raise RunError(explain_write_error(folder, error)) from error
 
 
 def _as_text(answer: object) -> str:

@@ -11,12 +11,14 @@ import typer
 from megarl import __version__
 from megarl.cli.convert import convert
 from megarl.cli.data import data
+from megarl.cli.evaluate import evaluate
 from megarl.cli.grade import grade
 from megarl.cli.train import train
 from megarl.errors import MegarlError, Preempted, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)
+app.command("eval")(evaluate)
 app.command()(convert)
 app.command()(grade)
 app.add_typer(data, name="data")

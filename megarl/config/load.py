@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megarl.config.aliases import translate
 from megarl.config.presets import PRESETS
 from megarl.config.rules import check_rules
 from megarl.config.schema import Config, RewardConfig
@@ -21,8 +22,23 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
-    config = _merge(Path(path), overrides)
-    config.run.dir = config.run.dir or f"runs/{Path(path).stem}"
+    config = _load(Path(path), overrides)
+    if not config.data.train and not config.rollout.replay:
+        raise UserError("data.train is required: a data file. Or set rollout.replay to saved rollouts.")
+    return config
+
+
+def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
+    """A training config serves too. Its training data is not read."""
+    config = _load(path, [*overrides, "data.train=null", "rollout.replay=null"])
+    if not config.data.eval:
+        raise UserError("data.eval is required: the benchmarks to score.")
+    return config
+
+
+def _load(path: Path, overrides: Sequence[str]) -> Config:
+    config = _merge(path, overrides)
+    config.run.dir = config.run.dir or f"runs/{path.stem}"
     check_rules(config)
     return config
 
@@ -42,7 +58,9 @@ def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from error
     except TypeError as error:
-        raise UserError("A key inside a mapping, such as reward.kwargs, is set to both a list and a mapping.") from error
+        raise UserError(
+            "A key inside a mapping, such as reward.kwargs, is set to both a list and a mapping."
+        ) from error
     return build_config(cast(dict[str, Any], tree))
 
 
@@ -73,12 +91,13 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"An override is written key=value, such as optim.lr=1e-6, not {override!r}.")
+    key, text = translate(key, text)
     setting = SETTINGS.get(".".join(key.split(".")[:2]))
     if setting is None or (key.count(".") > 1 and setting.type != dict[str, Any]):
         raise unknown_key(key)
     takes_text = str in alternatives(setting.type)
     try:
-        tree = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+        tree = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={text}"])))
         section, name = key.split(".")[:2]
         value = tree[section][name]
         is_list_of_files = isinstance(value, list) and list[str] in alternatives(setting.type)

@@ -48,10 +48,6 @@ def check_rules(config: Config) -> None:
             f"reward.overlong_buffer can be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}.",
         ),
         (not config.model.path, "model.path is required: a Hugging Face name or a folder."),
-        (
-            not data.train and not rollout.replay,
-            "data.train is required: a JSONL or parquet file. Or set rollout.replay to saved rollouts.",
-        ),
         ("{prompt}" not in data.template, "data.template must contain {prompt}, where the question goes."),
         (
             rollout.max_staleness > 0,

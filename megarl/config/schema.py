@@ -258,6 +258,17 @@ class CheckpointConfig:
 
 
 @dataclass
+class TrackingConfig:
+    loggers: list[Literal["console", "tensorboard", "wandb"]] = setting(
+        ["console"], "The terminal and `metrics.jsonl` are always on."
+    )
+    project: str = setting("megarl", "W&B's project.")
+    entity: str | None = setting(None, "W&B's team or user. Default: the account's own.")
+    name: str | None = setting(None, "The run's name in W&B. Default: its folder's.")
+    tags: list[str] | None = setting(None, "Its tags there.")
+
+
+@dataclass
 class RunConfig:
     dir: str | None = setting(None, "The run's folder. Default: `runs/` and the config file's name.")
     steps: int | None = setting(None, "Rollout steps. With `epochs` too, the run ends at the first.", at_least=1)
@@ -283,4 +294,5 @@ class Config:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
     run: RunConfig = field(default_factory=RunConfig)

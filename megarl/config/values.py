@@ -62,6 +62,8 @@ def describe(kind: Any) -> str:
     def words(option: Any) -> Iterator[str]:
         if get_origin(option) is Literal:
             yield from get_args(option)
+        elif get_origin(option) is list and get_origin(item := get_args(option)[0]) is Literal:
+            yield f"a list of {describe(item)}"
         elif get_origin(option) in (list, dict):
             yield "a list" if get_origin(option) is list else "a mapping"
         else:

@@ -12,6 +12,8 @@ from megarl.data.readers import Source
 from megarl.errors import UserError
 from megarl.records import Ints, Messages, Problem
 
+BOXED_SYSTEM = "Think the problem through in steps, and write the final answer in \\boxed{}."
+
 
 @dataclass
 class PromptSet:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from megarl.data.prompts import render_chat
+from megarl.data.prompts import BOXED_SYSTEM, render_chat
 from megarl.envs.environment import Environment, Sampler
-from megarl.envs.rise_templates import SYSTEM, TEMPLATES
+from megarl.envs.rise_templates import TEMPLATES
 from megarl.records import Episode, Group, Ints, Problem, Task
 from megarl.seeds import derive_seed
 
@@ -27,13 +27,13 @@ class Rise(Environment):
         (solved,) = await super().run(task, sampler)
         rise = self.config.rise
         # A solution whose grader failed has no reward to be rated against.
-        solutions = [episode for episode in solved.scored if self._rating(episode) is not None]
+        solutions = [pick for pick in enumerate(solved.episodes) if self._rating(pick[1]) is not None]
+        unrated = len(solved.scored) - len(solutions)
         if task.is_training:
             count = quota(rise.critiques, self.config.rollout.prompts, task.index) if rise.critique else 0
             picker = random.Random(None if task.seed is None else derive_seed(task.seed, "picks"))
             solutions = picker.sample(solutions, min(count, len(solutions)))
-        unrated = len(solved.scored) - sum(self._rating(episode) is not None for episode in solved.scored)
-        rated = await asyncio.gather(*(self._rate(task, sampler, *pick) for pick in enumerate(solutions)))
+        rated = await asyncio.gather(*(self._rate(task, sampler, *pick) for pick in solutions))
         return [replace(solved, counts={"unrated": unrated, "unfit": rated.count(None)}), *filter(None, rated)]
 
     def _rating(self, solution: Episode) -> float | None:
@@ -56,20 +56,19 @@ class Rise(Environment):
             seed=None if task.seed is None else derive_seed(task.seed, "critique", number),
         )
         (group,) = await super().run(rating_task, sampler)
-        return replace(group, kind="critique", counts={"shortened": int(is_shortened)})
+        return replace(group, kind="critique", about=number, counts={"shortened": int(is_shortened)})
 
     def _prompt(self, problem: Problem, solution: Episode) -> tuple[Ints, bool] | None:
         """A solution that is too long loses its middle, never its end, which holds the answer that is rated."""
         config, messages = self.config, [] if isinstance(problem.prompt, str) else problem.prompt
-        question = next((m["content"] for m in messages if m["role"] == "user"), str(problem.prompt))
-        system = next((m["content"] for m in messages if m["role"] == "system"), config.data.system or SYSTEM)
+        system = next((m["content"] for m in messages if m["role"] == "system"), config.data.system or BOXED_SYSTEM)
         template = config.rise.template
         template = TEMPLATES[template] if isinstance(template, int) else template
         limit = config.data.max_prompt_tokens or self.context - 1
 
         def encode(text: str) -> list[int]:
             # In one pass, so that a question which spells {solution} stays as it is.
-            content = _PLACES.sub(lambda place: question if place[1] == "question" else text, template)
+            content = _PLACES.sub(lambda place: problem.question if place[1] == "question" else text, template)
             if config.rise.chat:
                 chat = [{"role": "system", "content": system}, {"role": "user", "content": content}]
                 content = render_chat(chat, config.data, self.tokenizer)

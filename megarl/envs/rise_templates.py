@@ -1,7 +1,5 @@
 """The built-in verification prompts. None shows the reference answer."""
 
-SYSTEM = "Think the problem through in steps, and write the final answer in \\boxed{}."
-
 _WORK = "<problem>\n{question}\n</problem>\n\n<attempt>\n{solution}\n</attempt>"
 _SCALE = (
     "The ratings are:\n"

@@ -27,6 +27,7 @@ from megarl.records import Ledger
 from megarl.rewards.pool import RewardPool
 from megarl.rollout.replay import Replay, replay_files
 from megarl.tracking.metrics import METRICS
+from megarl.tracking.trackers import check_installed
 
 _EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a model loads.
 _OUR_SERVER_FLAGS = (
@@ -40,8 +41,8 @@ def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
     gpus = choose_gpus(config)
     ranks = count_ranks(config, len(gpus), started)
     _check_best_metric(config)
-    for key, reference in plugin_references(config).items():
-        check_location(key, split_reference(key, reference)[0])
+    check_installed(config)
+    _check_plugins(config)
     inputs = {} if config.rollout.replay else _check_data_and_reward(config)
     if config.rollout.replay:
         _check_replay_folder(config)
@@ -66,6 +67,26 @@ def prepare_job(config: Config, started: tuple[int, int] | None = None) -> Job:
         raise UserError("model.path is an output of this run.dir, which the run replaces. Use a new run.dir.")
     job.folder.check_version()
     return job
+
+
+def prepare_evaluation(config: Config) -> Job:
+    """A job without trainer ranks."""
+    gpus = choose_gpus(config)
+    if gpus and config.rollout.servers > len(gpus):
+        raise UserError(f"rollout.servers={config.rollout.servers} needs as many GPUs, and there are {len(gpus)}.")
+    _check_plugins(config)
+    _check_data_and_reward(config)
+    model = open_model(config.model.path, "model.path")
+    model.check_tokenizer()
+    no_ranks = Layout(tp=1, pp=1, cp=1, ep=1, dp=0, stage_layers=(model.architecture.layers,), sequence_parallel=False)
+    job = Job(config, model, no_ranks, gpus, {}, fixed_threads(config))
+    _check_engine(job)
+    return job
+
+
+def _check_plugins(config: Config) -> None:
+    for key, reference in plugin_references(config).items():
+        check_location(key, split_reference(key, reference)[0])
 
 
 def _check_data_and_reward(config: Config) -> dict[str, str]:

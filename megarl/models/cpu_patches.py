@@ -13,7 +13,7 @@ import torch
 
 # With no driver, flash_mla (which SGLang installs) raises on import, and Megatron would pick Transformer
 # Engine's and apex's CUDA kernels. The rest are only slow to import.
-_HIDDEN = ("flash_mla", "transformer_engine", "apex", "flashinfer", "flash_attn", "cutlass", "modelopt")
+_HIDDEN = ("flash_mla", "transformer_engine", "apex", "flashinfer", "flash_attn", "cutlass", "modelopt", "wandb")
 
 # Only modules that are imported by then can be patched.
 _USED = ("distributed", "dist_checkpointing", "models.gpt.gpt_layer_specs", "optimizer", "pipeline_parallel")

@@ -64,6 +64,11 @@ class Coordinator:
     async def evaluate(self, step: int) -> Metrics:
         return await self._once("evaluate", step, self._evaluate)
 
+    async def held_out_groups(self) -> list[list[Any]]:
+        """For each held-out problem, references to its groups."""
+        by_task = await self._play_each(self._tasks.for_evaluation())
+        return [[summary.stored for summary in groups] for groups in by_task]
+
     async def each_server(self, method: str, *arguments: Any) -> list[Any]:
         return await asyncio.gather(*(worker.engine.remote(method, *arguments) for worker in self._workers))
 
@@ -145,11 +150,15 @@ class Coordinator:
         return evaluation_metrics([outcome for summary in summaries for outcome in summary.outcomes])
 
     async def _play(self, tasks: list[Task]) -> list[GroupSummary]:
-        """A task stays on one server, which caches its prompt. Further groups follow all the first ones."""
+        """Further groups follow all the first ones."""
+        by_task = await self._play_each(tasks)
+        return [groups[0] for groups in by_task] + [group for groups in by_task for group in groups[1:]]
+
+    async def _play_each(self, tasks: list[Task]) -> list[list[GroupSummary]]:
+        """A task stays on one server, which caches its prompt."""
         count = len(self._workers)
         shares = await asyncio.gather(*(w.run.remote(tasks[n::count]) for n, w in enumerate(self._workers)))
-        by_task = [shares[n % count][n // count] for n in range(len(tasks))]
-        return [groups[0] for groups in by_task] + [group for groups in by_task for group in groups[1:]]
+        return [shares[n % count][n // count] for n in range(len(tasks))]
 
     async def _save(self, step: int, groups: list[Any]) -> None:
         path, episodes = self._job.folder.rollout(step), 0

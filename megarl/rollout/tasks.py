@@ -29,8 +29,10 @@ class Tasks:
         stop_ids = () if rollout.ignore_eos else job.model.stop_ids(tokenizer)
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stop_ids)
         epochs = run.epochs or (None if run.steps else 1)
-        multiple = rollout.prompts if config.data.drop_last else 1
-        self._stream = PromptStream(len(self.train), run.seed, config.data.shuffle, epochs, job.state.ledger, multiple)
+        multiple = rollout.prompts if config.data.drop_last and self.train else 1
+        self._stream = PromptStream(
+            len(self.train) or 1, run.seed, config.data.shuffle, epochs, job.state.ledger, multiple
+        )
         data_steps = math.ceil(self._stream.remaining / rollout.prompts) if epochs else None
         self.steps = min(
             n for n in (run.steps, None if data_steps is None else job.state.step + data_steps) if n is not None
@@ -51,7 +53,7 @@ class Tasks:
         notices = [Notice(f"{counts} problems, {self.steps} steps")]
         if skipped := [*self.train.skipped, *self._held_out.skipped]:
             notices.append(Notice(f"{len(skipped)} rows were skipped; {skipped[0]}", True))
-        if self._job.config.rollout.samples == 1 and self._job.config.algorithm.advantage == "group":
+        if self.train and self._job.config.rollout.samples == 1 and self._job.config.algorithm.advantage == "group":
             notices.append(Notice("with rollout.samples=1 every advantage is 0, so rewards teach nothing", True))
         return notices + [
             Notice(f"{prompts.overlong} {name} prompts are longer than {self._limit} tokens and were {verb}", True)

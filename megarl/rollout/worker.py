@@ -27,7 +27,7 @@ from megarl.tracking.logs import redirect_output
 class GroupSummary:
     outcomes: list[Outcome]
     counts: dict[str, int]
-    outline: Outline | None = None  # Both are None where the group is not trained.
+    outline: Outline | None = None  # None where the group is not trained.
     stored: Any = None  # A reference to the Group in Ray's object store.
 
 
@@ -120,7 +120,7 @@ def _summarize(group: Group, for_training: bool) -> GroupSummary:
     }
     outcomes = [Outcome.of(episode.score, episode.rows, **labels) for episode in group.episodes]
     if not for_training or not group.rows:
-        return GroupSummary(outcomes, group.counts)
+        return GroupSummary(outcomes, group.counts, stored=ray.put(group))
     per_row = [
         (number, episode.score.reward or 0.0) for number, episode in enumerate(group.scored) for _ in episode.rows
     ]

@@ -100,3 +100,15 @@ def write_live_config(folder, model, reward=NOISY_REWARD):
     }
     (folder / "conf.yaml").write_text(yaml.safe_dump(config))
     return folder / "conf.yaml"
+
+
+def script(name, *arguments, **environment):
+    environment = (
+        os.environ
+        | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+        | {"MASTER_PORT": str(free_ports(1)[0])}
+        | environment
+    )
+    result = subprocess.run([ROOT / "examples" / name, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -1,0 +1,30 @@
+# What the ACPO paper's twelve runs have in common. `megarl data prepare acpo` builds the files.
+model:
+  path: Qwen/Qwen2.5-7B
+data:
+  train: ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/train.parquet
+  eval:
+    - ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/test1.parquet
+    - ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/test2.parquet
+    - ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/test_amc.parquet
+    - ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/test_minerva.parquet
+    - ${oc.env:DATA_DIR,'~/data/open_reasoner_zero_nochat'}/test_aime2025.parquet
+  max_prompt_tokens: 1024
+  drop_last: true
+rollout:
+  samples: 10
+  max_new_tokens: 3072
+  servers: 4  # Beside the paper's four training GPUs, which it shares with its servers.
+train:
+  max_tokens: 32768  # Eight of the longest rows, so that ACPO's scopes are packed whole.
+  recompute: full
+parallel:
+  tp: 4
+cluster:
+  colocate: false
+eval:
+  every: 50
+  samples: 8
+run:
+  epochs: 15
+  save_every: 50

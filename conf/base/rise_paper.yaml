@@ -1,0 +1,26 @@
+# What the RISE paper's two runs have in common.
+algorithm:
+  name: rise
+data:
+  drop_last: true
+rise:
+  critiques: 128
+rollout:
+  prompts: 1024
+  samples: 8
+  servers: 4  # Of the paper's eight GPUs, which it shares between training and serving.
+train:
+  max_tokens: 24000
+  recompute: full
+optim:
+  lr: 5.0e-7
+critic:
+  lr: 9.0e-6
+cluster:
+  colocate: false
+eval:
+  every: 8
+  before: false
+  temperature: 0
+run:
+  epochs: 12

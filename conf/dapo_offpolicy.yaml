@@ -1,0 +1,2 @@
+extends: base/offpolicy.yaml
+algorithm: {name: dapo}

@@ -1,0 +1,2 @@
+extends: base/near_onpolicy.yaml
+algorithm: {name: entropy_top}

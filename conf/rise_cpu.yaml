@@ -1,0 +1,13 @@
+# RISE on the quickstart's sums, with GRPO, since a new critic needs many more steps. Zero-RL: rise.critique=false
+extends: quickstart.yaml
+algorithm: {name: rise, advantage: group}
+rise:
+  critiques: 4
+  chat: false
+  # A model this small gives a rating only after examples of one.
+  template: |-
+    3 + 4 = \boxed{7} | Rating: \boxed{1}
+    6 + 5 = \boxed{13} | Rating: \boxed{-0.5}
+    {question} = {solution} | Rating:
+eval: {samples: 1}
+run: {dir: runs/rise_cpu}

@@ -1,0 +1,53 @@
+"""`megarl eval`."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+
+from megarl.config.load import load_evaluation_config
+
+
+def evaluate(
+    conf: Annotated[Path, typer.Argument(help="A YAML config.", show_default=False)],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Score model.path, a Hugging Face model or a checkpoint, on data.eval."""
+    config = load_evaluation_config(conf, overrides or [])
+    from megarl.launch.evaluation import evaluate
+
+    results = evaluate(config)
+    for warning in results["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
+    if as_json:
+        print(json.dumps(results))
+    else:
+        _print_table(results["benchmarks"])
+        print(f"the results and responses are in {results['folder']}")
+
+
+def _print_table(benchmarks: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.table import Table
+
+    def cell(score: dict[str, Any] | None) -> str:
+        return (
+            ""
+            if not score
+            else f"{100 * score['value']:.1f}" + (f" ± {100 * score['error']:.1f}" if score["error"] else "")
+        )
+
+    scores = {name: benchmark["scores"] for name, benchmark in benchmarks.items()}
+    table = Table("%", *map(escape, scores), *["mean"] * (len(scores) > 1))
+    table.add_row("problems", *(str(benchmark["problems"]) for benchmark in benchmarks.values()))
+    for row in dict.fromkeys(name for by_name in scores.values() for name in by_name):
+        mean = fmean(by_name[row]["value"] for by_name in scores.values() if row in by_name)
+        table.add_row(
+            row, *(cell(by_name.get(row)) for by_name in scores.values()), *[f"{100 * mean:.1f}"] * (len(scores) > 1)
+        )
+    Console().print(table)

@@ -1,0 +1,113 @@
+"""`megarl eval`: the rollout half by itself, with no trainer."""
+
+import asyncio
+import copy
+import json
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from megarl.algorithms.benchmarks import Response, benchmark_scores
+from megarl.boxed import last_boxed
+from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.config.show import public_tree
+from megarl.files import replacing, user_path, write_json
+from megarl.job import Job
+from megarl.launch.preflight import prepare_evaluation
+from megarl.launch.ray_cluster import keep_on_loopback, local_ray
+from megarl.records import Group, Problem
+from megarl.rewards.pool import RewardPool
+from megarl.tracking.logs import output_to
+
+FORMAT_VERSION = 1
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Scores `model.path` on `data.eval`, and keeps the results and responses in a new folder under `run.dir`."""
+    config = copy.deepcopy(config)
+    folder = next(path for n in count(1) if not (path := user_path(config.run.dir) / "eval" / str(n)).exists())
+    config.run.dir = str(folder)
+    job = prepare_evaluation(config)
+    keep_on_loopback()
+    with job.folder.lock(), output_to(job.folder.log("launcher")):
+        notices, played = _sample(job)
+        with closing(RewardPool(RewardConfig(workers=config.reward.workers), RiseConfig())) as pool:
+            responses = asyncio.run(_read_all(played, pool))
+    sources: dict[str, list[list[Response]]] = {}
+    with replacing(folder / "responses.jsonl") as file:
+        for groups, graded in zip(played, responses, strict=True):
+            sources.setdefault(groups[0].problem.source, []).append(graded)
+            file.write(json.dumps(_record(groups), default=str) + "\n")
+    statuses = [episode.score.status for groups in played for group in groups for episode in group.episodes]
+    results = {
+        "format_version": FORMAT_VERSION,
+        "folder": str(folder),
+        "benchmarks": {name: {"problems": len(p), "scores": benchmark_scores(p)} for name, p in sources.items()},
+        "warnings": notices + [f"{n} gradings ended in {s}" for s in ("timeout", "error") if (n := statuses.count(s))],
+        "config": public_tree(config),
+    }
+    write_json(folder / "results.json", results)
+    return results
+
+
+def _sample(job: Job) -> tuple[list[str], list[list[Group]]]:
+    with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch:
+        if job.model.is_megatron:  # No trainer is there to push the weights.
+            job = _with_hf_copy(job, Path(scratch) / "hf")
+        with local_ray(job) as coordinator:
+            from megarl.rollout.client import ray_result
+
+            opened = ray_result(coordinator.open.remote())
+            ray_result(coordinator.wait_for_servers.remote())
+            stored = ray_result(coordinator.held_out_groups.remote())
+            return [notice.text for notice in opened.notices if notice.warning], [*map(ray_result, stored)]
+
+
+def _with_hf_copy(job: Job, path: Path) -> Job:
+    from megarl.models.convert import Conversion, convert_folder
+
+    convert_folder(Conversion(job.model, "hf", None, 1e9), path, advance=lambda _: None, check=lambda _: None)
+    return replace(job, model=replace(job.model, path=path.resolve(), is_megatron=False))
+
+
+async def _read_all(played: list[list[Group]], pool: RewardPool) -> list[list[Response]]:
+    return await asyncio.gather(*(_read(groups, pool) for groups in played))
+
+
+async def _read(groups: list[Group], pool: RewardPool) -> list[Response]:
+    """Answers are compared with each other by math-verify, never by way of the truth, which would favour it."""
+    solved, *critiques = groups
+    ratings = {group.about: group.episodes[0] for group in critiques if group.kind == "critique"}
+    distinct: list[str] = []
+
+    async def equal(text: str, answer: str) -> bool:
+        return (await pool.score(Problem("", answer, ""), text)).correct
+
+    responses = []
+    for number, episode in enumerate(solved.episodes):
+        answer = None
+        if boxed := last_boxed(episode.text):
+            matches = [await equal(episode.text, other) for other in distinct]
+            answer = [*matches, True].index(True)
+            distinct += [boxed] * (answer == len(distinct))
+        rating = ratings.get(number)
+        verdict = (await equal(rating.text, "1"), rating.score.correct) if rating else (None, None)
+        responses.append(Response(episode.score.correct, answer, *verdict))
+    return responses
+
+
+def _record(groups: list[Group]) -> dict[str, Any]:
+    solved, *critiques = groups
+    ratings = {group.about: group.episodes[0].text for group in critiques}
+    return {
+        "source": solved.problem.source,
+        "prompt": solved.problem.prompt,
+        "answer": solved.problem.answer,
+        "responses": [
+            {"text": e.text, "reward": e.score.reward, "correct": e.score.correct, "critique": ratings.get(number)}
+            for number, e in enumerate(solved.episodes)
+        ],
+    }

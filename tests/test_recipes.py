@@ -1,0 +1,115 @@
+"""The papers' recipes hold their published values and run, and their data can be built."""
+
+from operator import attrgetter
+
+import pyarrow.parquet
+import pytest
+import yaml
+
+from megarl import load_config
+from tests.support.commands import ROOT, megarl, script
+from tests.support.equality import STEPS
+from tests.support.ranks import replay
+from tests.support.tiny import read_jsonl, write_jsonl, write_rollouts
+
+ACPO_COMMON = {
+    "model.path": "Qwen/Qwen2.5-7B", "optim.lr": 1e-6, "rollout.samples": 10, "data.max_prompt_tokens": 1024,
+    "data.overlong": "drop", "data.drop_last": True, "rollout.max_new_tokens": 3072, "run.epochs": 15,
+    "algorithm.aggregation": "seq-mean-token-mean", "algorithm.advantage": "group", "algorithm.entropy_coef": 0,
+    "algorithm.kl_coef": 0, "algorithm.dual_clip": 3, "algorithm.clip_low": 0.2, "algorithm.clip_high": 0.3,
+    "run.save_every": 50, "eval.every": 50, "eval.before": True, "eval.samples": 8, "reward.name": "math",
+}  # fmt: skip
+METHODS = {
+    "acpo": {"acpo_alpha": 3, "acpo_base": 0.2, "acpo_min": 0, "acpo_max": 3, "acpo_bins": 5, "acpo_scope": 8},
+    "dapo": {"objective": "clipped"},
+    "cispo": {"cispo_low": 1, "cispo_high": 0.45},
+    "ar_lopti": {"clip_high": 0.24, "ar_alpha": 0.3, "ar_tau": 0.7, "ar_negative_weight": 1, "lopti_threshold": 0.5},
+    "entropy_top": {"entropy_ratio": 0.2},
+    "entropy_bottom": {"entropy_ratio": 0.8},
+}
+RISE_COMMON = {
+    "rollout.prompts": 1024, "rise.critiques": 128, "rollout.samples": 8, "optim.lr": 5e-7, "critic.lr": 9e-6,
+    "algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2, "algorithm.aggregation": "token-mean",
+    "algorithm.advantage": "gae", "algorithm.gamma": 1, "algorithm.lam": 1, "train.max_tokens": 24000,
+    "run.epochs": 12, "data.drop_last": True, "eval.before": False, "eval.every": 8, "eval.temperature": 0,
+    "reward.name": "rise", "rollout.environment": "rise", "critic.clip": 0.5,
+}  # fmt: skip
+PUBLISHED = {
+    f"{method}_{regime}": ACPO_COMMON
+    | {"algorithm.objective": method, "rollout.prompts": prompts, "train.minibatch_rows": rows}
+    | {f"algorithm.{key}": value for key, value in own.items()}
+    for method, own in METHODS.items()
+    for regime, prompts, rows in (("near_onpolicy", 128, 640), ("offpolicy", 256, 160))
+} | {
+    "rise_qwen2_5_3b": RISE_COMMON | {
+        "model.path": "Qwen/Qwen2.5-3B", "data.max_prompt_tokens": 6000, "data.overlong": "drop",
+        "rollout.max_new_tokens": 3000, "train.minibatch_rows": 1024, "critic.minibatch_rows": 128,
+        "algorithm.kl_reward": 0.01, "algorithm.entropy_coef": 0.001, "algorithm.dual_clip": None,
+        "critic.loss_scale": 0.5, "run.save_every": 96,
+    },
+    "rise_qwen3_8b": RISE_COMMON | {
+        "model.path": "Qwen/Qwen3-8B-Base", "data.max_prompt_tokens": 3072, "data.overlong": "cut_right",
+        "rollout.max_new_tokens": 8192, "train.minibatch_rows": 2048, "critic.minibatch_rows": None,
+        "algorithm.kl_reward": 0, "algorithm.entropy_coef": 0, "algorithm.dual_clip": 3,
+        "critic.loss_scale": 1, "run.save_every": 8,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_values(name):
+    config = load_config(ROOT / f"conf/{name}.yaml")
+    assert {key: attrgetter(key)(config) for key in PUBLISHED[name]} == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, "acpo_cpu", "rise_cpu"])
+def test_each_recipe_trains_a_tiny_model_on_saved_rollouts(name, tiny, tmp_path):
+    shrunk = [f"model.path={tiny()}", f"rollout.replay={write_rollouts(tmp_path / 'saved', STEPS[:1])}"]
+    shrunk += ["data.eval=null", "data.max_prompt_tokens=null", "run.epochs=null", "run.steps=1", "parallel.tp=1"]
+    shrunk += ["cluster.gpus_per_node=0", "checkpoint.final=false", f"run.dir={tmp_path}/run"]
+    replay(load_config(ROOT / f"conf/{name}.yaml", shrunk))
+    (line,) = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert line["train/grad_norm"] > 0 and ("critic/loss" in line) == name.startswith("rise_qwen")
+
+
+def test_the_script_honours_the_papers_variables_and_then_its_arguments():
+    variables = {"DATA_DIR": "/d", "OUTPUT_ROOT": "/o", "BASE_MODEL": "m", "LOGGER": "['console','wandb']"}
+    variables |= {"WANDB_PROJECT": "p", "TRAIN_BATCH_SIZE": "32", "PPO_MINI_BATCH_SIZE": "4", "VARIANCE_ALPHA": "2"}
+    arguments = ["acpo_offpolicy", "rollout.prompts=64", "rollout.samples=6", "--dry-run"]
+    config = yaml.safe_load(script("torchrun.sh", *arguments, N_GPUS="1", **variables))
+    assert (config["data"]["train"], config["run"]["dir"]) == ("/d/train.parquet", "/o/acpo_offpolicy")
+    assert (config["model"]["path"], config["algorithm"]["acpo_alpha"]) == ("m", 2)
+    assert (config["tracking"]["loggers"], config["tracking"]["project"]) == (["console", "wandb"], "p")
+    assert (config["rollout"]["prompts"], config["train"]["minibatch_rows"]) == (64, 24)
+
+
+def test_preparing_reports_test_problems_that_are_trained_on(tmp_path):
+    train = write_jsonl(tmp_path / "a.jsonl", [{"question": q, "final_answer": 1} for q in ("Find $x+1$.", "Other")])
+    test = write_jsonl(tmp_path / "b.jsonl", [{"problem": q, "answer": 2} for q in ("New", "find \\(x + 1\\).", "")])
+    command = [
+        "data",
+        "prepare",
+        "rise-math",
+        tmp_path / "out",
+        "--source",
+        f"train={train}",
+        "--source",
+        f"test={test}",
+    ]
+    assert "2 problems, 1 rows skipped, 1 also in the training set (index [1])" in megarl(*command)
+    row = pyarrow.parquet.read_table(tmp_path / "out/test.parquet").to_pylist()[0]
+    assert [message["role"] for message in row["prompt"]] == ["system", "user"] and row["prompt"][1]["content"] == "New"
+    assert row["reward_model"] == {"style": "rule", "ground_truth": "2"} and row["extra_info"]["split"] == "test"
+    assert "already exists" in megarl(*command, status=2)
+
+
+def test_preparing_acpos_files_from_published_samples(sample_data, tmp_path):
+    copies = {"train": "orz_train.json", "test1": "math500_orz.json", "test2": "aime24.jsonl"}
+    copies |= {"test_amc": "amc23.jsonl", "test_minerva": "olympiad_bench", "test_aime2025": "aime25.jsonl"}
+    megarl(
+        "data", "prepare", "acpo", tmp_path, *(f"--source={name}={sample_data / file}" for name, file in copies.items())
+    )
+    rows = pyarrow.parquet.read_table(tmp_path / "train.parquet").to_pylist()
+    assert len(rows) == 300 and rows[0]["prompt"].endswith("Determine $n$.\nAssistant: <think>")
+    assert (rows[0]["data_source"], rows[0]["reward_model"]["ground_truth"]) == ("open_reasoner_zero", "n = 4")
+    assert sorted(path.stem for path in tmp_path.iterdir()) == sorted(copies)
