@@ -1,4 +1,7 @@
-"""Advantages and losses against values computed with the papers' own functions."""
+"""Advantages and losses against values computed with the papers' own functions.
+
+A test named d1, d2 and so on covers a place where megarl departs from them on purpose; see docs/methods.md.
+"""
 
 import json
 import math
@@ -89,7 +92,7 @@ def test_group_advantages(name):
     close(advantages, case["expected"]["advantages"])
 
 
-def test_a_group_of_one_gets_zero_where_the_reference_gives_its_reward():
+def test_d16_a_group_of_one_gets_zero_where_the_reference_gives_its_reward():
     case = CASES["grpo_degenerate"]
     expected = np.array(case["expected"]["advantages"])
     expected[3] = 0
@@ -127,7 +130,7 @@ def test_policy_loss(name):
 
 
 @pytest.mark.parametrize("name", named("acpo_scope"))
-def test_acpo_scopes(name):
+def test_d1_acpo_scopes(name):
     loss, gradient, *_ = policy_loss(CASES[name], CASES[name]["params"]["micro_batches"])
     close(loss, CASES[name]["expected"]["loss"])
     close(gradient, CASES[name]["expected"]["grad_log_prob"])
@@ -176,7 +179,7 @@ def test_verification_quota(name):
     assert quotas == CASES[name]["expected"]["per_prompt"]
 
 
-def test_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
+def test_d2_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
     case = CASES["dapo_seq-mean-token-sum-norm"]
     loss, gradient, _, mask = policy_loss(case, horizon=6)
     close(loss * len(mask), case["expected"]["loss"])
@@ -191,7 +194,7 @@ def test_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
         ("token_mean_short_last", "token_mean_whole"),
     ],
 )
-def test_any_split_gives_the_unsplit_loss(name, unsplit):
+def test_d2_d5_any_split_gives_the_unsplit_loss(name, unsplit):
     loss, gradient, *_ = policy_loss(CASES[name], CASES[name]["params"]["micro_batches"])
     close(loss, CASES[unsplit]["expected"]["loss"])
     close(gradient, CASES[unsplit]["expected"]["grad_log_prob"])

@@ -1,6 +1,5 @@
 """The shipped recipes and scripts run."""
 
-
 import pytest
 
 from megarl import load_config
@@ -40,7 +39,13 @@ def test_the_7b_script_shrunk_to_a_tiny_model(tiny, tmp_path):
     for part in ("train", "test"):
         write_jsonl(tmp_path / f"gsm8k_{part}.jsonl", [{"question": f"{n}?", "answer": f"#### {n}"} for n in range(2)])
     shrunk = [f"model.path={tiny('qwen2')}", "cluster.gpus_per_node=0", "rollout.servers=1", "rollout.engine=local"]
-    shrunk += ["rollout.max_new_tokens=4", "data.max_prompt_tokens=200", "reward.workers=1", f"run.dir={tmp_path}/run"]
+    shrunk += [
+        "rollout.max_new_tokens=4",
+        "rollout.prompts=2",
+        "data.max_prompt_tokens=200",
+        "reward.workers=1",
+        f"run.dir={tmp_path}/run",
+    ]
     shrunk += [f"reward.path={ROOT}/examples/reward_file.py"]
     script("grpo_qwen2_5_7b.sh", *shrunk, DATA_DIR=str(tmp_path), N_GPUS="2")
     assert [line.get("parallel/tp") for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [None, 2, 2, 2]

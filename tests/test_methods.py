@@ -29,7 +29,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("method", [ACPO, PPO], ids=["acpo", "ppo"])
-def test_every_layout(method, layout, tiny, tmp_path):
+def test_d1_d3_d6_every_layout(method, layout, tiny, tmp_path):
     ranks, settings = LAYOUTS[layout]
     config = replay_config(tmp_path, tiny(), method | settings)
     replay(config, ranks)

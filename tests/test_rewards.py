@@ -55,7 +55,7 @@ def moody(tmp_path):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c["function"] == "acpo_math"], ids=lambda case: case["id"])
-def test_reference_cases(case):
+def test_d10_acpo_reference_cases(case):
     assert math_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
 
 
@@ -116,7 +116,7 @@ def test_a_reward_file_that_cannot_work_is_refused(source, message, tmp_path):
 @pytest.mark.parametrize(
     "case", [c for c in CASES if c["function"] in ("rise_generation", "rise_verification")], ids=lambda case: case["id"]
 )
-def test_rise_reference_cases(case):
+def test_d9_rise_reference_cases(case):
     assert rise_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
 
 
@@ -191,5 +191,4 @@ def test_the_grader_agrees_with_published_labels(sample_data, tmp_path):
         for c, g in zip(cases, graded, strict=True)
         if g["correct"] != c["label"]
     ]
-    print(differ)
     assert len(differ) <= 0.01 * len(cases), differ

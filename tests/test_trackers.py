@@ -11,6 +11,7 @@ from tests.support.tiny import read_jsonl
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
+@pytest.mark.full
 def test_both_trackers_continue_the_same_run(tiny, tmp_path):
     tracking = {"tracking.loggers": "['console','tensorboard','wandb']", "tracking.tags": "[first-tag]"}
     config = replay_config(

@@ -9,9 +9,15 @@ import typer
 
 from megarl.config.load import load_config
 from megarl.config.show import to_yaml
-from megarl.errors import RunError
+from megarl.errors import MegarlError, Preempted, RunError
 from megarl.processes import die_with_parent
 from megarl.stop import StopRequest
+
+_ENVIRONMENT = {
+    "NCCL_CUMEM_ENABLE": "0",  # As SGLang sets it. Both ends of the weight push must agree.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron needs it to overlap tensor-parallel communication.
+    "THP_MEM_ALLOC_ENABLE": "1",  # Large CPU tensors in huge pages: far fewer page faults.
+}
 
 
 def train(
@@ -30,8 +36,8 @@ def train(
         if not is_torchrun or os.environ["RANK"] == "0":
             print(to_yaml(config), end="")
         return
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang sets it. Both ends of the push must agree.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors in huge pages: far fewer page faults.
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     stop = StopRequest()
     stop.listen()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script that starts us with & leaves it ignored.
@@ -46,3 +52,7 @@ def train(
             train_on_ray(config, stop)
     except KeyboardInterrupt:
         raise RunError("Interrupted. The same command resumes from the newest checkpoint.") from None
+    except Exception as error:
+        if stop.is_set and not isinstance(error, MegarlError):
+            raise Preempted from None  # Ray wraps what a signal handler raises while it waits.
+        raise
