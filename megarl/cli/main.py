@@ -38,12 +38,13 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Read now: training removes torchrun's variables.
     try:
         app(arguments, prog_name="megarl")
     except MegarlError as error:
         # Under torchrun all ranks meet a mistake or a stop together, and the first says so. Any that ended
         # before it would have torchrun end it too, with nothing said.
-        if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, UserError | Preempted):
+        if not is_first and isinstance(error, UserError | Preempted):
             if isinstance(error, UserError):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 time.sleep(10)
