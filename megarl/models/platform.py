@@ -23,3 +23,9 @@ def tune_cpu(threads: int) -> None:
         # glibc would hand each freed activation back to the kernel, and fault it in again for the next.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_free_memory() -> None:
+    """Give back what `tune_cpu` has glibc keep, before other work needs the room."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

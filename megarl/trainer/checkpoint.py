@@ -14,6 +14,7 @@ from megarl.job import Job, Resume, RunState
 from megarl.models.folder import CRITIC
 from megarl.models.manifest import write_manifest
 from megarl.models.megatron_files import MegatronReader
+from megarl.models.platform import release_free_memory
 from megarl.trainer.collectives import on_lead, together
 from megarl.trainer.learner import Learner
 from megarl.trainer.optimizer import Optimizer
@@ -59,6 +60,7 @@ def load_optimizers(trainer: Trainer, resume: Resume) -> None:
 
 def _save(learner: Learner, folder: Path, optimizer_format: str) -> None:
     together(lambda: folder.mkdir(exist_ok=True))
+    release_free_memory()  # Gathering the optimizer is the peak of a CPU run.
     with learner.optimizer.state_on_device(changes=False):
         weights = _weights(learner)
         optimizer = _optimizer_state(learner.optimizer, weights, optimizer_format, is_loading=False)
