@@ -109,8 +109,6 @@ def test_bfloat16_resumes_with_its_master_weights(device, tiny, tmp_path, record
     ],
 )
 def test_every_layout_equals_the_oracle_over_nccl(family, ranks, settings, tiny, tmp_path, monkeypatch):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     config = replay_config(tmp_path, tiny(family), {"cluster.gpus_per_node": ranks} | FLOAT32 | settings)

@@ -1,17 +1,21 @@
-"""Real gloo ranks for tests, forked from one process that has paid for the imports."""
+"""Real ranks for tests. A CPU's are forked from one process that has paid for the imports."""
 
 import multiprocessing
 import multiprocessing.connection
+import os
 import pickle
 import tempfile
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from megarl.config.load import load_config
 from megarl.errors import MegarlError
+from megarl.launch.devices import describe_machine
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank import join_ranks, run_rank
 from megarl.launch.resume import with_resume
@@ -63,15 +67,32 @@ def replay_on_this_rank(config, ranks, inject):
     events, stop = [], StopRequest(is_deferred=True)
     if inject:
         inject(stop)
-    job = on_lead(lambda: with_resume(prepare_job(config, ranks=ranks), events.append))
+    job = on_lead(lambda: with_resume(prepare_job(config, _machines(config), ranks), events.append))
     job.folder.path.mkdir(exist_ok=True)
-    run_rank(job, job.placement.ranks[dist.get_rank()].device, None, stop, events.append)
+    device = torch.cuda.current_device() if job.on_gpu else job.placement.ranks[dist.get_rank()].device
+    run_rank(job, device, None, stop, events.append)
     return events
+
+
+def _machines(config):
+    """None is this machine as it is. Where ranks outnumber its GPUs, it is described with as many as they need."""
+    wanted = config.cluster.gpus_per_node
+    if wanted in (0, "auto") or wanted <= torch.cuda.device_count():
+        return None
+    return [replace(describe_machine(), gpus=tuple(map(str, range(wanted))))]
+
+
+def _take_gpu(rank, count):
+    """NCCL refuses two ranks on one GPU of a host. As hosts of their own they can share it, and talk over loopback."""
+    if count > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    return rank % torch.cuda.device_count()
 
 
 def _main(scratch, rank, count, on_gpu, function, arguments):
     try:
-        join_ranks(on_gpu, rank, 3, init_method=f"file://{scratch}/store", rank=rank, world_size=count)
+        local_rank = _take_gpu(rank, count) if on_gpu else rank
+        join_ranks(on_gpu, local_rank, 3, init_method=f"file://{scratch}/store", rank=rank, world_size=count)
         result = function(*arguments)
     except MegarlError as error:
         result = error
