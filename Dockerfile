@@ -35,6 +35,6 @@ RUN if [ -n "$APEX_REVISION" ]; then \
 COPY . .
 # Compiled now, since a container's root can be read-only. The imports fail the build if the stack does not load.
 RUN python -m compileall -q megarl \
-    && python -c "from megarl.models.platform import activate; activate(True); import megarl.loop; \
+    && python -c "from megarl.platform.device import activate; activate(True); import megarl.loop; \
 from megatron.core.extensions.transformer_engine import HAVE_TE; assert HAVE_TE"
 CMD ["megarl", "doctor"]

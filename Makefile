@@ -22,6 +22,7 @@ install-te: .venv-te/.installed
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 test: install-sglang install-trackers install-quantize lint
@@ -31,7 +32,7 @@ test-full: install-sglang install-trackers install-quantize lint
 	$(PYTEST)
 
 test-te: install-te
-	.venv-te/bin/python -m pytest tests/test_te.py
+	.venv-te/bin/python -m pytest tests/gpu/test_transformer_engine.py
 
 # For tools/check_gpu.py on a machine without a network.
 gpu-wheels:

@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megarl.algorithms.objective import LossInputs, Objective, TokenLoss
+    from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
     from megarl.config.load import load_config
     from megarl.config.schema import AlgorithmConfig
+    from megarl.core.errors import ServiceError, ToolError, UserError
+    from megarl.core.records import Episode, Group, Row, Score, Task
     from megarl.envs.dialogue import Chat, Dialogue
     from megarl.envs.environment import Environment, Sampler
-    from megarl.errors import ServiceError, ToolError, UserError
-    from megarl.records import Episode, Group, Row, Score, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +22,14 @@ __all__ = [
 ]  # fmt: skip
 
 # In the order of their cost: only the last imports torch.
-_HOMES = ("errors", "records", "config.schema", "config.load", "envs.dialogue", "algorithms.objective")
+_HOMES = (
+    "core.errors",
+    "core.records",
+    "config.schema",
+    "config.load",
+    "envs.dialogue",
+    "algorithms.objectives.interface",
+)
 
 
 def __getattr__(name: str) -> Any:

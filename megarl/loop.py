@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megarl.errors import MegarlError, RunError
-from megarl.job import Job, RunState
-from megarl.records import Event, Metrics, Notice, Phase, Rollout, StepDone
-from megarl.rollout.outline import constant_groups
-from megarl.rollout.source import Evaluation, RolloutSource
-from megarl.seeds import derive_seed
-from megarl.stop import StopRequest
+from megarl.core.errors import MegarlError, RunError
+from megarl.core.records import Event, Metrics, Notice, Phase, Rollout, StepDone
+from megarl.core.seeds import derive_seed
+from megarl.core.system.stop import StopRequest
+from megarl.planning.job import Job, RunState
+from megarl.rollout.group_metadata import constant_groups
+from megarl.rollout.sources.interface import Evaluation, RolloutSource
 from megarl.tracking.stopwatch import Stopwatch
-from megarl.trainer.checkpoint import load_optimizers
-from megarl.trainer.collectives import failure_of, on_lead, together
+from megarl.trainer.checkpointing.manager import CheckpointManager
+from megarl.trainer.checkpointing.rollback import Rollback
+from megarl.trainer.checkpointing.save_load import load_optimizers
+from megarl.trainer.collectives import failure_of, run_on_all_ranks, run_on_rank_zero
 from megarl.trainer.efficiency import efficiency, profiled
-from megarl.trainer.keeper import Keeper
-from megarl.trainer.push import Servers
-from megarl.trainer.rollback import Rollback
 from megarl.trainer.trainer import Trainer
+from megarl.weight_sync.sync import WeightSync
 
 if TYPE_CHECKING:  # Replay runs without Ray.
-    from megarl.rollout.client import RolloutClient
+    from megarl.rollout.sources.live import RolloutClient
 
 _FINISH_SECONDS = 10  # After a stop signal, a step that has changed the weights goes on if it needs no longer.
 _FAILED_STEPS = 3
@@ -41,16 +41,16 @@ class Loop:
         report: Callable[[Event], None],
     ) -> None:
         self._job, self._rollouts, self._stop, self._report = job, rollouts, stop, report
-        opened = together(rollouts.open)
+        opened = run_on_all_ranks(rollouts.open)
         self._steps, self._state = opened.steps, job.state
         for notice in opened.notices:
             report(notice)
-        self._servers = Servers(job, client, report)
+        self._servers = WeightSync(job, client, report)
         self._trainer = Trainer(job, device)
         if job.resume:
             load_optimizers(self._trainer, job.resume)
         self._servers.attach(self._trainer, device)
-        self._keeper = Keeper(job, self._trainer, self._servers, report)
+        self._keeper = CheckpointManager(job, self._trainer, self._servers, report)
         self._keeper.begin(self._steps)  # Only now, with nothing left to refuse, does the run touch its folder.
         self._rollback, self._is_mid_step = Rollback(job, self._trainer), False
         if self._rollback.warning:
@@ -65,7 +65,7 @@ class Loop:
             raise
 
     def _run_steps(self) -> None:
-        last_line = on_lead(lambda: self._job.folder.metrics.line(self._state.step))
+        last_line = run_on_rank_zero(lambda: self._job.folder.metrics.line(self._state.step))
         self._evaluate_and_save(is_evaluated="eval/accuracy" in last_line)  # Step 0, or what a stop left undone.
         for step in range(self._state.step + 1, self._steps + 1):
             torch.manual_seed(derive_seed(self._job.config.run.seed, "step", step))
@@ -73,7 +73,7 @@ class Loop:
             with clock.phase("rollout"):
                 rollout = self._servers.serving(partial(self._rollouts.next, step))
             with clock.phase("handover"):
-                self._servers.make_room()
+                self._servers.release_server_memory()
             with clock.phase("update"), profiled(self._job, step):
                 metrics = self._train(step, rollout)
             with clock.phase("push"):
@@ -81,11 +81,11 @@ class Loop:
             metrics = rollout.metrics | metrics | clock.metrics() | {"rollout/restarts": self._servers.replaced}
             metrics |= {"rollout/rows": len(rollout.index), "reward/constant_groups": constant_groups(rollout.index)}
             metrics |= efficiency(self._job, rollout.index, metrics)
-            on_lead(partial(self._job.folder.metrics.append, step, metrics))
+            run_on_rank_zero(partial(self._job.folder.metrics.append, step, metrics))
             self._report(StepDone(step, self._steps, metrics))
             if failure:
                 raise failure
-            together(partial(self._check_rewards, rollout))
+            run_on_all_ranks(partial(self._check_rewards, rollout))
             self._evaluate_and_save(is_evaluated=False)
         self._enter("export")
         self._keeper.export_final(self._state.step)
@@ -110,7 +110,7 @@ class Loop:
 
     def _pause(self, may_stop: bool) -> None:
         self._enter("update")  # Tells the launcher that the ranks are not stuck.
-        together(self._stop.check if may_stop else lambda: None)
+        run_on_all_ranks(self._stop.check if may_stop else lambda: None)
 
     def _check_rewards(self, rollout: Rollout) -> None:
         if rollout.failure:
@@ -130,8 +130,8 @@ class Loop:
         self._enter("evaluate")
         evaluation = self._servers.serving(partial(self._rollouts.evaluate, step))
         # Before anything is logged, so that the resumed run evaluates this step again.
-        together(partial(_check_evaluation, evaluation, step))
-        on_lead(lambda: self._job.folder.metrics.extend(step, evaluation.metrics))
+        run_on_all_ranks(partial(_check_evaluation, evaluation, step))
+        run_on_rank_zero(lambda: self._job.folder.metrics.extend(step, evaluation.metrics))
         self._report(StepDone(step, self._steps, evaluation.metrics))
         if evaluation.failure:
             self._report(Notice(f"held-out episodes failed: {evaluation.failure}", warning=True))

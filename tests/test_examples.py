@@ -21,7 +21,7 @@ def test_no_held_out_sum_is_trained_on_in_either_order():
 
 
 def test_the_quickstart_learns(tmp_path):
-    """Its first three steps. tools/benchmark_quickstart.py runs all of it, on several seeds."""
+    """Its first three steps. tools/benchmarks/quickstart.py runs all of it, on several seeds."""
     megarl("train", "conf/quickstart.yaml", f"run.dir={tmp_path}", "checkpoint.final=false", "run.steps=3")
     first, *steps = read_jsonl(tmp_path / "metrics.jsonl")
     assert steps[-1]["eval/accuracy"] >= first["eval/accuracy"] + 0.15

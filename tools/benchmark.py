@@ -4,7 +4,14 @@ import argparse
 import importlib
 import os
 
-PARTS = ("reading", "packing", "tools", "trainer", "asynchrony", "step")
+PARTS = {
+    "reading": "reading",
+    "packing": "packing",
+    "tools": "tool_calls",
+    "trainer": "trainer",
+    "asynchrony": "asynchrony",
+    "step": "step",
+}
 
 
 def main() -> None:
@@ -17,7 +24,7 @@ def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n", flush=True)
-        for line in importlib.import_module(f"benchmark_{part}").measure_all(arguments.steps):
+        for line in importlib.import_module(f"tools.benchmarks.{PARTS[part]}").measure_all(arguments.steps):
             print(line, flush=True)
 
 

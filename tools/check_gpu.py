@@ -79,7 +79,7 @@ def run_tests(scratch: Path, on_cpu: bool, deadline: float) -> tuple[list[dict[s
     """Shards run side by side, since most of a test's time goes to imports and compiling."""
     shards, lines = min(len(os.sched_getaffinity(0)), _MOST_SHARDS), scratch / "results.jsonl"
     lines.touch()
-    command = ["-m", "pytest", "tests/test_gpu_trainer.py", "-m", "not gpu" if on_cpu else "gpu", "--tb=short"]
+    command = ["-m", "pytest", "tests/gpu/test_trainer.py", "-m", "not gpu" if on_cpu else "gpu", "--tb=short"]
     command += ["-p", "no:cacheprovider", "-p", "tests.support.result_lines", f"--result-lines={lines}"]
     with contextlib.ExitStack() as stack:
         children = [
@@ -97,7 +97,7 @@ def run_tests(scratch: Path, on_cpu: bool, deadline: float) -> tuple[list[dict[s
 
 
 def run_benchmark(scratch: Path, on_cpu: bool, deadline: float) -> tuple[list[dict[str, Any]], list[str]]:
-    command = ["tools/benchmark_trainer.py", *(["--cpu", "--steps=1"] if on_cpu else ["--steps=3"])]
+    command = ["tools/benchmarks/trainer.py", *(["--cpu", "--steps=1"] if on_cpu else ["--steps=3"])]
     threads = str(len(os.sched_getaffinity(0)))
     with Child(command, scratch / "benchmark.log", OMP_NUM_THREADS=threads, TMPDIR=str(scratch)) as child:
         problems = child.wait(deadline)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from matplotlib.figure import Figure
-from measure import ROOT
 
-from megarl.records import Metrics
+from megarl.core.records import Metrics
 from megarl.tracking.run_folder import RunFolder
+from tools.benchmarks.measure import ROOT
 
 SEEDS = (0, 1, 2)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rehearsal.report import rehearse
 
+from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
-from megarl.errors import MegarlError
-from megarl.launch.plan import spread_gpus
-from megarl.models.folder import open_architecture
-from megarl.models.memory import GIB
+from megarl.core.errors import MegarlError
+from megarl.planning.memory import GIB
+from megarl.planning.plan import spread_gpus
+from tools.rehearsal.report import rehearse
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -1,15 +1,15 @@
 """From a config's names to its objective and its advantage estimator, built in or the user's."""
 
-from megarl.algorithms.acpo import Acpo
-from megarl.algorithms.advantages import Estimator, group_advantages
-from megarl.algorithms.ar_lopti import ArLopti
-from megarl.algorithms.cispo import Cispo
-from megarl.algorithms.clipped import Clipped
-from megarl.algorithms.entropy_selection import EntropyBottom, EntropyTop
-from megarl.algorithms.objective import Objective
+from megarl.algorithms.advantages.group_relative import Estimator, group_advantages
+from megarl.algorithms.objectives.acpo import Acpo
+from megarl.algorithms.objectives.ar_lopti import ArLopti
+from megarl.algorithms.objectives.cispo import Cispo
+from megarl.algorithms.objectives.clipped import Clipped
+from megarl.algorithms.objectives.entropy_selection import EntropyBottom, EntropyTop
+from megarl.algorithms.objectives.interface import Objective
 from megarl.config.schema import AlgorithmConfig
-from megarl.errors import UserError
-from megarl.plugins import load_plugin
+from megarl.core.errors import UserError
+from megarl.core.plugins import load_plugin
 
 _OBJECTIVES: dict[str, type[Objective]] = {
     "clipped": Clipped,

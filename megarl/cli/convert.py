@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from megarl.errors import RunError, UserError
-from megarl.models.folder import ModelFolder, open_model
+from megarl.checkpoint.model_folder import ModelFolder, open_model
+from megarl.core.errors import RunError, UserError
 
 _TOLERANCE = 1e-3  # Rounding gives about 1e-5, and one misplaced tensor far more than this.
 
@@ -35,7 +35,7 @@ def convert(
     from rich.console import Console
     from rich.progress import Progress
 
-    from megarl.models.convert import Conversion, convert_folder
+    from megarl.checkpoint.convert import Conversion, convert_folder
 
     conversion = Conversion(folder, to, dtype, shard_mb * 1e6)
     with Progress(console=Console(stderr=True)) as progress:
@@ -53,15 +53,15 @@ def convert(
 def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None:
     import torch
 
-    from megarl.models.hardware import LOOPBACK
-    from megarl.models.platform import activate
-    from megarl.rollout.origin import use_interface_of
+    from megarl.planning.hardware import LOOPBACK
+    from megarl.platform.device import activate
+    from megarl.rollout.driver_env import use_interface_of
 
     warnings.simplefilter("ignore")  # Megatron lists every GPU library that it does not find.
     logging.disable(logging.WARNING)
     use_interface_of(LOOPBACK)
     activate(on_gpu=False)
-    from megarl.trainer.verify import logit_difference
+    from megarl.trainer.conversion_check import logit_difference
 
     megatron, hf = (source, result) if source.is_megatron else (result, source)
     difference = logit_difference(megatron, hf, getattr(torch, dtype) if dtype else None)

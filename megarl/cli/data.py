@@ -12,16 +12,16 @@ import typer
 
 from megarl.config.load import load_any_config
 from megarl.config.schema import Config
+from megarl.core.errors import RunError, UserError
+from megarl.core.files import explain_write_error
+from megarl.core.printable import printable
+from megarl.core.records import prompt_text
 from megarl.data.prompts import templated_prompt
-from megarl.data.readers import data_sources
-from megarl.errors import RunError, UserError
-from megarl.files import explain_write_error
-from megarl.printable import printable
-from megarl.records import prompt_text
+from megarl.data.reading.readers import data_sources
 from megarl.tracking.logs import output_to_stderr
 
 if TYPE_CHECKING:
-    from megarl.launch.file_check import FileReport
+    from megarl.launch.data_check import FileReport
 
 _QUANTILES = {"least": 0, "median": 0.5, "99%": 0.99, "most": 1}
 
@@ -40,7 +40,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a file is read as, and warn of what would spoil a run on it."""
-    from megarl.launch.file_check import check_data
+    from megarl.launch.data_check import check_data
 
     if file is None and conf is None:
         raise UserError("Name a file to check, or give a config with --conf.")
@@ -118,7 +118,7 @@ def index(
     folder: Annotated[Path, typer.Argument(help="A new folder, for tools.corpus.")],
 ) -> None:
     """Build the BM25 index of a corpus once, so that runs need not."""
-    from megarl.envs.corpus import write_index
+    from megarl.envs.agent.research.corpus import write_index
 
     try:
         print(f"{folder}: {write_index(files, folder)} passages")

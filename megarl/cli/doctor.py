@@ -7,12 +7,12 @@ import typer
 
 from megarl import __version__
 from megarl.config.schema import Config
-from megarl.errors import RunError, UserError
+from megarl.core.errors import RunError, UserError
 from megarl.launch.devices import describe_machine, installed_version
-from megarl.launch.site import CHECKS
-from megarl.launch.site_findings import Needs
-from megarl.models.hardware import Machine, fp8_recipes
-from megarl.models.memory import GIB
+from megarl.launch.machine_checks.checks import CHECKS
+from megarl.launch.machine_checks.findings import Needs
+from megarl.planning.hardware import Machine, fp8_recipes
+from megarl.planning.memory import GIB
 
 _REQUIRED = ("torch", "megatron-core", "transformers", "ray", "math-verify")
 _OPTIONAL = {
@@ -43,7 +43,7 @@ def doctor(
     if failed := [*missing, *["GPUs"] * bool(cuda_error), *_show_checks(needs)]:
         raise RunError(f"A run on this machine would stop. See above for the fix: {', '.join(failed)}.")
     if run:
-        from megarl.launch.trial import run_trial
+        from megarl.launch.machine_checks.trial import run_trial
 
         where = f"on {len(machine.gpus)} GPU(s)" if machine.gpus else "on the CPU, since there is no GPU"
         _show("trial", f"a tiny random model, through Ray, Megatron and SGLang, {where}")

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from megarl.config.load import load_evaluation_config
-from megarl.launch.site import check_local_site
-from megarl.limits import raise_open_file_limit
-from megarl.printable import printable
+from megarl.core.printable import printable
+from megarl.core.system.limits import raise_open_file_limit
+from megarl.launch.machine_checks.checks import check_local_site
 
 
 def evaluate(
@@ -23,7 +23,7 @@ def evaluate(
     config = load_evaluation_config(conf, overrides or [])
     raise_open_file_limit()
     check_local_site(config, trains=False)
-    from megarl.launch.evaluation import evaluate
+    from megarl.evaluation.run import evaluate
 
     results = evaluate(config)
     for warning in results["warnings"]:

@@ -11,12 +11,12 @@ import typer
 
 from megarl.config.load import load_reward_config
 from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.core.errors import RunError
+from megarl.core.printable import printable
+from megarl.core.records import Problem, ReasoningMarkers, RewardContext, Score
 from megarl.data.chat_template import reasoning_markers
 from megarl.data.problems import read_responses
-from megarl.data.readers import data_sources
-from megarl.errors import RunError
-from megarl.printable import printable
-from megarl.records import Problem, ReasoningMarkers, RewardContext, Score
+from megarl.data.reading.readers import data_sources
 from megarl.rewards.scorer import open_scorer
 from megarl.tracking.logs import output_to_stderr
 

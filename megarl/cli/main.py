@@ -20,8 +20,8 @@ from megarl.cli.quantize import quantize
 from megarl.cli.recipes import recipes
 from megarl.cli.report import report
 from megarl.cli.train import train
-from megarl.errors import MegarlError, Preempted, UserError
-from megarl.printable import printable
+from megarl.core.errors import MegarlError, Preempted, UserError
+from megarl.core.printable import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)

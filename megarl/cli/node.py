@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from megarl.errors import UserError
+from megarl.core.errors import UserError
 from megarl.launch.devices import own_address
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
-from megarl.errors import UserError, nearest
-from megarl.models.arithmetic import GPUS
-from megarl.models.folder import open_architecture
-from megarl.models.memory import GIB
+from megarl.core.errors import UserError, nearest
+from megarl.planning.flops import GPUS
+from megarl.planning.memory import GIB
 
 _SHOWN = 8
 
@@ -23,7 +23,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Show the memory that a config needs, and the layouts that fit. Needs no GPU and no weights."""
-    from megarl.launch.plan import plan, spread_gpus
+    from megarl.planning.plan import plan, spread_gpus
 
     config = load_any_config(conf, overrides or [])
     if gpu.upper() not in GPUS:

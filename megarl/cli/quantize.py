@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
+from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.schema import DataConfig
-from megarl.data.readers import data_sources
-from megarl.errors import RunError, UserError
-from megarl.files import explain_write_error
-from megarl.models.folder import ModelFolder, open_model
+from megarl.core.errors import RunError, UserError
+from megarl.core.files import explain_write_error
+from megarl.data.reading.readers import data_sources
 from megarl.tracking.logs import output_to_stderr
 
 
@@ -37,8 +37,8 @@ def quantize(
     limit = min(max_prompt_tokens, model.architecture.context - new_tokens)
     with output_to_stderr(), tempfile.TemporaryDirectory() as scratch:
         ids = _prompts(model, data, settings, limit, prompts)
-        from megarl.models.convert import as_hf
-        from megarl.models.modelopt_export import export_fp8
+        from megarl.checkpoint.convert import as_hf
+        from megarl.checkpoint.modelopt_export import export_fp8
 
         model = as_hf(model, Path(scratch) / "hf")
         try:
@@ -61,8 +61,8 @@ def quantize(
 def _prompts(model: ModelFolder, data: str | None, settings: DataConfig, limit: int, count: int) -> list[Any]:
     import numpy as np
 
+    from megarl.core.seeds import seeded_order
     from megarl.data.prompts import load_prompts
-    from megarl.seeds import seeded_order
 
     sources, tokenizer = data_sources("--data", data), model.load_tokenizer()
     if limit < 1:

@@ -10,11 +10,11 @@ import typer
 
 from megarl.config.load import load_config
 from megarl.config.show import to_yaml
-from megarl.errors import MegarlError, Preempted, RunError
-from megarl.launch.site import check_local_site, prepare_process
-from megarl.printable import printable
-from megarl.processes import die_with_parent
-from megarl.stop import StopRequest
+from megarl.core.errors import MegarlError, Preempted, RunError
+from megarl.core.printable import printable
+from megarl.core.system.processes import die_with_parent
+from megarl.core.system.stop import StopRequest
+from megarl.launch.machine_checks.checks import check_local_site, prepare_process
 
 _ENVIRONMENT = {
     "NCCL_CUMEM_ENABLE": "0",  # As SGLang sets it. Both ends of the weight push must agree.

@@ -1,6 +1,6 @@
 """Keys of verl, as the ACPO and RISE repositories spell them, and what each means here."""
 
-from megarl.errors import UserError
+from megarl.core.errors import UserError
 
 _ACTOR = "actor_rollout_ref.actor."
 

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from megarl.errors import UserError
+from megarl.core.errors import UserError
 
 _FIX = "Put the text in single quotes or in a `|` block, where a backslash is text, or double each backslash."
 _ESCAPE = re.compile(r"\\(?P<word>[A-Za-z]+|.)", re.DOTALL)

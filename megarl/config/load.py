@@ -23,8 +23,8 @@ from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.rules import check_addresses, check_reward_file, check_rules
 from megarl.config.schema import Config, RewardConfig
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
-from megarl.errors import UserError
-from megarl.text_files import open_text
+from megarl.core.errors import UserError
+from megarl.core.text_files import open_text
 
 OmegaConf.register_resolver("megarl.shipped", lambda path: str(SHIPPED / path), replace=True)
 

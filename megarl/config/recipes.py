@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megarl.errors import UserError, missing_path, nearest
+from megarl.core.errors import UserError, missing_path, nearest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has copies of conf/ and examples/data/ inside the package. A checkout has them beside it.

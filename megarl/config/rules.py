@@ -4,9 +4,9 @@ import re
 from operator import attrgetter
 
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
-from megarl.errors import UserError, nearest
-from megarl.placeholders import placeholders
-from megarl.redaction import HIDDEN
+from megarl.core.errors import UserError, nearest
+from megarl.core.placeholders import placeholders
+from megarl.core.redaction import HIDDEN
 
 
 def plugin_references(config: Config) -> list[tuple[str, str]]:

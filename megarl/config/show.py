@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from megarl.config.schema import Config
-from megarl.redaction import HIDDEN, SECRET_NAME, public_url
+from megarl.core.redaction import HIDDEN, SECRET_NAME, public_url
 
 _REFERENCE_START = re.compile(r"(?P<backslashes>\\*)\$\{")
 

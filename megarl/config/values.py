@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from megarl.config.schema import Config
-from megarl.errors import UserError, nearest
+from megarl.core.errors import UserError, nearest
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SETTINGS: dict[str, Field[Any]] = {

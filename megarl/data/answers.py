@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from megarl.boxed import last_boxed
+from megarl.data.boxed import last_boxed
 from megarl.data.numbers import number_text
 
 

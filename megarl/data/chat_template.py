@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from megarl.config.schema import Config, DataConfig, RewardConfig
-from megarl.errors import UserError
-from megarl.records import Messages, ReasoningMarkers
+from megarl.core.errors import UserError
+from megarl.core.records import Messages, ReasoningMarkers
 
 QUESTION = {"role": "user", "content": "SampleQuestion"}
 _REPLY = {"role": "assistant", "content": "SampleReply"}

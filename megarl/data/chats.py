@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from megarl.data.cells import restore_cell
+from megarl.core.errors import UserError
+from megarl.core.records import Messages
 from megarl.data.fields import with_plain_names
-from megarl.data.text import check_characters, parse_json
-from megarl.errors import UserError
-from megarl.records import Messages
+from megarl.data.reading.cells import restore_cell
+from megarl.data.reading.text import check_characters, parse_json
 
 _CHAT_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content)"')
 _CHAT_FROM_PANDAS = re.compile(r"\[\{'(role|content)': ")

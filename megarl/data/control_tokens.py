@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from megarl.core.records import Messages, ReasoningMarkers
 from megarl.data.chat_template import added_tokens, template_markers, turn_delimiters
-from megarl.records import Messages, ReasoningMarkers
 
 _MARK = "\ufdd0\ufdef"  # Two of the code points that Unicode keeps for a program's internal use.
 # A prompt names these to ask for them, and an example turn shows them. So they stay the tokens that the model writes.

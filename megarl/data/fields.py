@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from megarl.errors import UserError
+from megarl.core.errors import UserError
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem", "query")
 CHOICE_FIELDS = ("choices", "options", "answer_choices", "endings")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from megarl.config.schema import DataConfig
+from megarl.core.placeholders import Placeholder
 from megarl.data.fields import (
     ANSWER_FIELDS,
     PROMPT_FIELDS,
@@ -17,7 +18,6 @@ from megarl.data.fields import (
     locate,
     without,
 )
-from megarl.placeholders import Placeholder
 
 _ID = r"(.*_)?(id|idx|index|uid|uuid|qid)"
 _PANDAS_INDEX = r"_index_level_\d+_|unnamed:_\d+"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 
 from megarl.config.schema import DataConfig
+from megarl.core.records import Problem, prompt_text
 from megarl.data.prompts import templated_prompt
 from megarl.data.template import fill_template
-from megarl.records import Problem, prompt_text
 
 _SHORTEST_SOLUTION = 20  # Without its spaces. Shorter text can stand in a question by chance.
 _SHORTEST_INSTRUCTION = 5  # In words. Questions share fewer by chance, such as "What is the".

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from megarl.data.readers import Source, read_records
-from megarl.errors import UserError
+from megarl.core.errors import UserError
+from megarl.data.reading.readers import Source, read_records
 
 
 class Passage(NamedTuple):

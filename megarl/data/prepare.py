@@ -12,12 +12,12 @@ import pyarrow
 import pyarrow.parquet
 
 from megarl.config.schema import DataConfig
+from megarl.core.errors import UserError, nearest
+from megarl.core.files import partial_path, publish
+from megarl.core.records import Messages, Problem
 from megarl.data.problems import read_problems
 from megarl.data.prompts import BOXED_SYSTEM
-from megarl.data.readers import data_sources
-from megarl.errors import UserError, nearest
-from megarl.files import partial_path, publish
-from megarl.records import Messages, Problem
+from megarl.data.reading.readers import data_sources
 
 _ORZ = "https://raw.githubusercontent.com/Open-Reasoner-Zero/Open-Reasoner-Zero/main/data"
 _SUITE = "https://raw.githubusercontent.com/sail-sg/understand-r1-zero/main/datasets/evaluation_suite"

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from megarl.core.errors import UserError
+from megarl.core.files import replacing
 from megarl.data.fields import is_blank
 from megarl.data.numbers import number_text
 from megarl.data.prepare import download, refuse_existing
-from megarl.data.readers import data_sources, read_records
-from megarl.errors import UserError
-from megarl.files import replacing
+from megarl.data.reading.readers import data_sources, read_records
 
 _ASEARCHER = "hf://inclusionAI/ASearcher-train-data?split=ASearcherBase35k"
 _XQUAD = "https://raw.githubusercontent.com/google-deepmind/xquad/master/xquad.en.json"

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from megarl.boxed import last_boxed
 from megarl.config.schema import DataConfig
+from megarl.core.errors import UserError, nearest
+from megarl.core.placeholders import placeholders
+from megarl.core.records import Problem
 from megarl.data.answers import answer_in_reply, as_answer, worked_solution
+from megarl.data.boxed import last_boxed
 from megarl.data.chats import split_prompt
 from megarl.data.fields import PROMPT_FIELDS, field_name, with_plain_names
 from megarl.data.layout import Layout, Location, first_filled
-from megarl.data.readers import Source, read_written_records
+from megarl.data.reading.readers import Source, read_written_records
+from megarl.data.reading.tables import Columns
+from megarl.data.reading.text import check_characters
 from megarl.data.store import ProblemStore, new_problem
-from megarl.data.tables import Columns
 from megarl.data.template import field_text, fill_template, named_fields
-from megarl.data.text import check_characters
-from megarl.errors import UserError, nearest
-from megarl.placeholders import placeholders
-from megarl.records import Problem
 
 _MOST_LAYOUTS = 1000
 

@@ -9,14 +9,14 @@ import numpy as np
 from jinja2 import TemplateError
 
 from megarl.config.schema import DataConfig
+from megarl.core.errors import UserError
+from megarl.core.records import Ints, Messages, Problem, ReasoningMarkers
 from megarl.data.chat_template import render_chat
 from megarl.data.control_tokens import ControlTokens
 from megarl.data.problems import read_problems
-from megarl.data.readers import Source
+from megarl.data.reading.readers import Source
 from megarl.data.store import ProblemStore
 from megarl.data.template import fill_template
-from megarl.errors import UserError
-from megarl.records import Ints, Messages, Problem, ReasoningMarkers
 
 BOXED_SYSTEM = "Think the problem through in steps, and write the final answer in \\boxed{}."
 _BATCH = 256  # Prompts that are tokenised in one call.

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from megarl.errors import RunError
-from megarl.files import explain_write_error
-from megarl.records import Problem
+from megarl.core.errors import RunError
+from megarl.core.files import explain_write_error
+from megarl.core.records import Problem
 
 MEMORY_BYTES = 16 * 2**20
 _BATCH = 32

@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
-from megarl.errors import UserError
-from megarl.records import Ints, Ledger
-from megarl.seeds import seeded_order
+from megarl.core.errors import UserError
+from megarl.core.records import DataCursor, Ints
+from megarl.core.seeds import seeded_order
 
 
 class PromptStream:
-    """Epoch after epoch of problems. A position always names the same problem, so a Ledger is all the state."""
+    """Epoch after epoch of problems. A position always names the same problem, so a DataCursor is all the state."""
 
     def __init__(
-        self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: Ledger, multiple: int = 1
+        self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: DataCursor, multiple: int = 1
     ) -> None:
         """An epoch is cut to a multiple of `multiple` after it is shuffled."""
         self._problems, self._seed, self._shuffle = problems, seed, shuffle
@@ -41,7 +41,7 @@ class PromptStream:
         self.ledger = replace(self.ledger, issued=start + len(fresh), pending=(*self.ledger.pending, *fresh))
         return [*again, *fresh]
 
-    def settle(self, positions: list[int]) -> Ledger:
+    def settle(self, positions: list[int]) -> DataCursor:
         """The ledger once these positions are trained."""
         self.ledger = replace(self.ledger, pending=tuple(sorted({*self.ledger.pending} - {*positions})))
         return self.ledger

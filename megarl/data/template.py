@@ -6,11 +6,11 @@ from decimal import Decimal
 from string import ascii_uppercase
 from typing import Any
 
+from megarl.core.errors import UserError, nearest
+from megarl.core.placeholders import Placeholder, placeholders, split_template
+from megarl.core.records import Problem
 from megarl.data.fields import ABSENT, ANSWER_FIELDS, CHOICE_FIELDS, field_name, is_blank, lookup
 from megarl.data.numbers import number_text
-from megarl.errors import UserError, nearest
-from megarl.placeholders import Placeholder, placeholders, split_template
-from megarl.records import Problem
 
 
 def fill_template(template: str, prompt: str, problem: Problem) -> str:

@@ -1,12 +1,16 @@
 """From `rollout.environment` to its class."""
 
 from megarl.config.schema import PLUGIN_SETTINGS
+from megarl.core.errors import UserError
+from megarl.core.plugins import load_plugin
 from megarl.envs.environment import Environment
-from megarl.errors import UserError
-from megarl.plugins import load_plugin
 
 _SETTING = "rollout.environment"
-_BUILT_IN = {"single_turn": "environment:SingleTurn", "rise": "rise:Rise", "agent": "agent:Agent"}
+_BUILT_IN = {
+    "single_turn": "environment:SingleTurn",
+    "rise": "rise.environment:Rise",
+    "agent": "agent.environment:Agent",
+}
 
 
 def environment_class(name: str) -> type[Environment]:

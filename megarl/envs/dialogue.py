@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from megarl.core.errors import ServiceError, UserError
+from megarl.core.placeholders import placeholders
+from megarl.core.records import Episode, Group, Ints, Messages, Problem, Row, Score, Task
+from megarl.core.redaction import without_keys
+from megarl.core.seeds import derive_seed
 from megarl.data.prompts import as_messages
 from megarl.envs.environment import Environment, Sampler
 from megarl.envs.history import ChatFormat, History
-from megarl.errors import ServiceError, UserError
-from megarl.placeholders import placeholders
-from megarl.records import Episode, Group, Ints, Messages, Problem, Row, Score, Task
-from megarl.redaction import without_keys
 from megarl.rewards.short_answers import final_answer
-from megarl.seeds import derive_seed
 
 _CUT = "\n[cut]"
 # Of the episode under way. A plug-in's `opening` may give other messages each time, or start a new game.

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from megarl.config.schema import Config
+from megarl.core.prefixes import common_prefix
+from megarl.core.records import Episode, Group, Ints, Messages, Problem, Row, Sampling, Score, Task
+from megarl.core.seeds import derive_seed
 from megarl.data.prompts import templated_prompt
 from megarl.envs.failures import episode_or_failure
 from megarl.envs.responses import ResponseReader
-from megarl.prefixes import common_prefix
-from megarl.records import Episode, Group, Ints, Messages, Problem, Row, Sampling, Score, Task
 from megarl.rewards.scorer import Scorer
-from megarl.seeds import derive_seed
 
 # The turns of the episode under way. `score` takes only a problem and a text, and finds the rest of its context here.
 _episode_rows: ContextVar[list[Row]] = ContextVar("episode_rows")

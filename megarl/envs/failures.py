@@ -4,10 +4,10 @@ import sys
 import traceback
 from collections.abc import Awaitable
 
-from megarl.errors import ServiceError, ToolError
-from megarl.printable import printable
-from megarl.records import Episode, Group, Score, Task
-from megarl.redaction import without_keys
+from megarl.core.errors import ServiceError, ToolError
+from megarl.core.printable import printable
+from megarl.core.records import Episode, Group, Score, Task
+from megarl.core.redaction import without_keys
 from megarl.rewards.results import failed_score
 
 # A ToolError that gets this far has no model to be told to.

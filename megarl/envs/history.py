@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from megarl.config.schema import Config
+from megarl.core.prefixes import common_prefix
+from megarl.core.records import Ints, Messages, Row
 from megarl.data.chat_template import QUESTION, added_tokens, reasoning_markers, render_chat
 from megarl.data.control_tokens import ControlTokens, unescape
-from megarl.prefixes import common_prefix
-from megarl.records import Ints, Messages, Row
 
 
 class ChatFormat:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.config.schema import Config
+from megarl.core.records import Ints, Problem, RewardContext
 from megarl.data.prompts import templated_prompt
-from megarl.envs.agent_prompts import AgentPrompts, tool_schemas
+from megarl.envs.agent.prompts import AgentPrompts, tool_schemas
 from megarl.envs.choose import environment_class
 from megarl.envs.dialogue import Dialogue
 from megarl.envs.history import History
 from megarl.envs.responses import ResponseReader
-from megarl.records import Ints, Problem, RewardContext
 from megarl.rewards.scorer import Scorer
 
 Prompted = tuple[Problem, Ints]  # A problem, and the ids that were loaded for it.

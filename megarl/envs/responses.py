@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from megarl.config.schema import Config
+from megarl.core.records import Ints, Messages, ReasoningMarkers, RewardContext, Row
 from megarl.data.chat_template import added_tokens, end_of_turn_id, reasoning_markers
 from megarl.data.prompts import PromptEncoder
-from megarl.records import Ints, Messages, ReasoningMarkers, RewardContext, Row
 
 _TAIL_TOKENS = 64  # Of a prompt: enough for a reasoning marker that is spelled byte by byte.
 

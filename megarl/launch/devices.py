@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarl.config.schema import Config
-from megarl.errors import UserError
-from megarl.limits import cgroup_memory_limit
-from megarl.models.hardware import LOOPBACK, Machine
+from megarl.core.errors import UserError
+from megarl.core.system.limits import cgroup_memory_limit
+from megarl.planning.hardware import LOOPBACK, Machine
 
 
 def describe_machine(gpus_per_node: int | str = "auto", address: str = LOOPBACK) -> Machine:

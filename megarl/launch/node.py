@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import psutil
 
-from megarl.errors import Preempted, RunError, UserError
+from megarl.core.errors import Preempted, RunError, UserError
+from megarl.core.system.limits import raise_open_file_limit
+from megarl.core.system.processes import kill_when_orphaned
+from megarl.core.system.stop import STOP_SIGNALS, StopRequest, blocking_stop_signals
 from megarl.launch.ray_cluster import started_node
-from megarl.limits import raise_open_file_limit
-from megarl.processes import kill_when_orphaned
-from megarl.stop import STOP_SIGNALS, StopRequest, blocking_stop_signals
 
 _POLL_SECONDS = 0.2
 

@@ -9,21 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.errors import MegarlError, Preempted, ProcessDied, RunError
-from megarl.job import Job
+from megarl.core.errors import MegarlError, Preempted, ProcessDied, RunError
+from megarl.core.records import Event, Notice, Phase
+from megarl.core.system.stop import StopRequest, ignore_stop_signals
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank_failures import explain_failure, name_rank, reporting_failure
 from megarl.launch.reservation import reserve, running_ray
 from megarl.launch.session import run_session
-from megarl.records import Event, Notice, Phase
-from megarl.rollout.origin import Origin
-from megarl.stop import StopRequest, ignore_stop_signals
+from megarl.planning.job import Job
+from megarl.rollout.driver_env import DriverEnv
 
 
 class Rank:
     """A Ray actor with two threads: one trains, and the other answers the launcher."""
 
-    def __init__(self, job: Job, rank: int, origin: Origin) -> None:
+    def __init__(self, job: Job, rank: int, origin: DriverEnv) -> None:
         self._job, self._rank, self._seat = job, rank, job.placement.ranks[rank]
         machine = job.machines[self._seat.node]
         origin.enter(job.folder.log(f"rank-{rank}"), machine.address, machine.gpus)
@@ -72,7 +72,7 @@ def train_on_ray(config: Config, stop: StopRequest) -> None:
     ):
         import ray
 
-        actor, origin = ray.remote(num_cpus=0, max_concurrency=2)(Rank), Origin.here()
+        actor, origin = ray.remote(num_cpus=0, max_concurrency=2)(Rank), DriverEnv.here()
         ranks = [
             actor.options(scheduling_strategy=reservation.nodes[seat.node]).remote(job, rank, origin)
             for rank, seat in enumerate(job.placement.ranks)
@@ -84,7 +84,7 @@ def train_on_ray(config: Config, stop: StopRequest) -> None:
 def _watch(job: Job, ranks: list[Any], runs: list[Any], stop: StopRequest, report: Callable[[Event], None]) -> None:
     import ray
 
-    from megarl.rollout.client import ray_result
+    from megarl.rollout.sources.live import ray_result
 
     running, patience = runs, 60 * job.config.cluster.timeout_minutes
     deadline = math.inf  # For an update's next sign of life. If all ranks hang, no collective times out.

@@ -10,21 +10,21 @@ from typing import Any
 import torch.distributed as dist
 
 from megarl.config.schema import Config
-from megarl.errors import MegarlError, RunError, UserError
-from megarl.job import Job
+from megarl.core.errors import MegarlError, RunError, UserError
+from megarl.core.records import Event
+from megarl.core.system.stop import StopRequest
 from megarl.launch.devices import describe_machine, own_address
+from megarl.launch.machine_checks.checks import check_site
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank import join_ranks, run_rank
 from megarl.launch.ray_cluster import connected, import_ray, private_ray, ray_node
 from megarl.launch.reservation import coordinating
 from megarl.launch.session import run_session
-from megarl.launch.site import check_site
-from megarl.models.hardware import LOOPBACK
-from megarl.records import Event
-from megarl.rollout.origin import use_interface_of
-from megarl.stop import StopRequest
+from megarl.planning.hardware import LOOPBACK
+from megarl.planning.job import Job
+from megarl.rollout.driver_env import use_interface_of
 from megarl.tracking.logs import output_to
-from megarl.trainer.collectives import gather_all, is_lead, on_lead, together, wait_for_lead
+from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 
 _NAMESPACE, _COORDINATOR = "megarl", "coordinator"
 # Ray's processes, and the servers that they start, would take these for their own rendezvous.
@@ -47,7 +47,7 @@ def train_on_torchrun(config: Config, stop: StopRequest) -> None:
     for name in [name for name in os.environ if name.startswith(_TORCHRUN_VARIABLES)]:
         del os.environ[name]
     with _closing_group_if_refused():
-        warnings = together(lambda: check_site(config, machine) if local_rank == 0 else [])
+        warnings = run_on_all_ranks(lambda: check_site(config, machine) if local_rank == 0 else [])
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     machines = gather_all(machine)[::per_node]
@@ -61,7 +61,7 @@ def train_on_torchrun(config: Config, stop: StopRequest) -> None:
             return job
 
         with _closing_group_if_refused():
-            job = wait_for_lead(open_run)  # It may download the model.
+            job = wait_for_rank_zero(open_run)  # It may download the model.
         if not is_lead():
             stack.enter_context(output_to(job.folder.log(f"rank-{dist.get_rank()}")))
         coordinator = _connect(job, address, stack) if job.placement.servers else None
@@ -97,11 +97,11 @@ def _connect(job: Job, address: str, stack: ExitStack) -> Any:
         ray = stack.enter_context(private_ray(_NAMESPACE, address))
         return ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
 
-    head, token = on_lead(start_head)
+    head, token = run_on_rank_zero(start_head)
     ray, seat = import_ray(token, on_loopback=address == LOOPBACK), job.placement.ranks[dist.get_rank()]
     if seat.node and not seat.device:
         stack.enter_context(ray_node(head, token, address))
-    on_lead(lambda: stack.enter_context(coordinating(job, _wait_for_nodes(ray, job), _COORDINATOR)) and None)
+    run_on_rank_zero(lambda: stack.enter_context(coordinating(job, _wait_for_nodes(ray, job), _COORDINATOR)) and None)
     if not is_lead():
         stack.enter_context(connected(ray, head, _NAMESPACE, address))
     return ray.get_actor(_COORDINATOR)

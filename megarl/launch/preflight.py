@@ -8,26 +8,26 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
+from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
+from megarl.core.errors import UserError, nearest
+from megarl.core.files import fingerprint, user_path
+from megarl.core.plugins import check_location, split_reference
+from megarl.core.records import DataCursor
 from megarl.data.problems import read_problems
-from megarl.data.readers import data_sources
-from megarl.errors import UserError, nearest
-from megarl.files import fingerprint, user_path
-from megarl.job import Job
+from megarl.data.reading.readers import data_sources
+from megarl.engines.sglang.server import flag_name
 from megarl.launch.devices import describe_machine, fixed_threads
-from megarl.launch.fit import check_memory, check_servers
 from megarl.launch.starting_model import open_starting_model
 from megarl.models.architecture import Architecture
-from megarl.models.folder import ModelFolder, open_model
-from megarl.models.hardware import Kernels, Machine, choose_kernels
-from megarl.models.layout import Layout, plan_layout
-from megarl.placement import Placement, count_ranks, place
-from megarl.plugins import check_location, split_reference
-from megarl.records import Ledger
+from megarl.planning.fit import check_memory, check_servers
+from megarl.planning.hardware import Kernels, Machine, choose_kernels
+from megarl.planning.job import Job
+from megarl.planning.layout import Layout, plan_layout
+from megarl.planning.placement import Placement, count_ranks, place
 from megarl.rewards.scorer import open_scorer
-from megarl.rollout.replay import Replay, replay_files
-from megarl.rollout.sglang_server import flag_name
+from megarl.rollout.sources.replay import Replay, replay_files
 from megarl.tracking.metrics import METRICS
 from megarl.tracking.trackers import check_installed
 
@@ -63,7 +63,7 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     model, fingerprints = open_starting_model(config, check=arrange)
     job = _job(config, model, *arrange(model.architecture), machines, inputs | fingerprints)
     if config.rollout.replay:
-        Replay(config, model.architecture, Ledger()).next(1)
+        Replay(config, model.architecture, DataCursor()).next(1)
     job.folder.check_version()
     return job
 
@@ -123,7 +123,7 @@ def _check_data_and_reward(config: Config) -> dict[str, str]:
     if config.reward.path or config.rise.reward_path:
         asyncio.run(_load_reward(config))
     if config.rollout.environment == "agent":
-        from megarl.envs.web_library import check_search_key
+        from megarl.envs.agent.research.web_search import check_search_key
 
         check_search_key(config)
     return {"data.train": fingerprint(file for source in train for file in source.files)}

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from megarl.errors import RunError
-from megarl.job import Job
+from megarl.core.errors import RunError
+from megarl.core.records import Event, Notice
+from megarl.core.system.stop import StopRequest
 from megarl.launch.rank_failures import MEMORY_ADVICE, name_rank
 from megarl.models.block_fp8 import choose_block_scales, grid_mismatch
-from megarl.models.platform import activate, tune_cpu
-from megarl.records import Event, Notice
-from megarl.rollout.replay import Replay
-from megarl.stop import StopRequest
+from megarl.planning.job import Job
+from megarl.platform.device import activate, tune_cpu
+from megarl.rollout.sources.replay import Replay
 from megarl.trainer.attention_kernel import choose_attention_kernel
 from megarl.trainer.collectives import is_lead
 
@@ -37,7 +37,7 @@ def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, rep
             replay = Replay(job.config, job.model.architecture, job.state.ledger, copy_to)
             Loop(job, device, replay, None, stop, report).run()
         else:
-            from megarl.rollout.client import RolloutClient
+            from megarl.rollout.sources.live import RolloutClient
 
             client = RolloutClient(coordinator, stop)
             Loop(job, device, client, client, stop, report).run()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megarl.errors import MegarlError, ProcessDied, RunError
-from megarl.job import Job
-from megarl.tracebacks import short_traceback
+from megarl.core.errors import MegarlError, ProcessDied, RunError
+from megarl.core.tracebacks import short_traceback
+from megarl.planning.job import Job
 from megarl.tracking.logs import tail
 
 MEMORY_ADVICE = (

@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
-from megarl.errors import Preempted, RunError, UserError
-from megarl.models.hardware import LOOPBACK
-from megarl.processes import kill, kill_when_orphaned
-from megarl.stop import STOP_SIGNALS
+from megarl.core.errors import Preempted, RunError, UserError
+from megarl.core.system.processes import kill, kill_when_orphaned
+from megarl.core.system.stop import STOP_SIGNALS
+from megarl.planning.hardware import LOOPBACK
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",

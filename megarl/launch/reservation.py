@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.errors import RunError, UserError
-from megarl.job import Job
+from megarl.core.errors import RunError, UserError
 from megarl.launch.devices import describe_machine, own_address
+from megarl.launch.machine_checks.checks import check_site
 from megarl.launch.ray_cluster import connected, import_ray, private_ray
-from megarl.launch.site import check_site
-from megarl.models.hardware import Machine
-from megarl.rollout.origin import Origin
+from megarl.planning.hardware import Machine
+from megarl.planning.job import Job
+from megarl.rollout.driver_env import DriverEnv
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
     with connected(import_ray(), cluster.address, uuid.uuid4().hex) as ray:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        from megarl.rollout.client import ray_result
+        from megarl.rollout.sources.live import ray_result
 
         gpus = _wait_for_nodes(ray, config)
         group = ray.util.placement_group([{"GPU": gpus} if gpus else {"CPU": 1}] * cluster.nodes, "STRICT_SPREAD")
@@ -44,7 +44,7 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
             raise RunError(f"{cluster.nodes} node(s) with {gpus} GPU(s) did not come free in cluster.timeout_minutes.")
         nodes = tuple(PlacementGroupSchedulingStrategy(group, number) for number in range(cluster.nodes))
         describe = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(_describe_node)
-        arguments = config, gpus, trains, Origin.here()
+        arguments = config, gpus, trains, DriverEnv.here()
         described = ray_result([describe.options(scheduling_strategy=node).remote(*arguments) for node in nodes])
         machines = [machine for machine, _ in described]
         for warning in (warning for _, warnings in described for warning in warnings):
@@ -97,7 +97,7 @@ def _wait_for_nodes(ray: Any, config: Config) -> int:
         time.sleep(0.5)
 
 
-def _describe_node(config: Config, gpus: int, trains: bool, origin: Origin) -> tuple[Machine, list[str]]:
+def _describe_node(config: Config, gpus: int, trains: bool, origin: DriverEnv) -> tuple[Machine, list[str]]:
     """Return the machine, and the warnings from checking it under the variables that the run's actors will have."""
     import ray
 

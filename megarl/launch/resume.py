@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megarl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, corrupt_file, read_manifest, verify_contents
+from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.show import differences
-from megarl.errors import UserError
-from megarl.files import by_step
-from megarl.job import Job, Resume, RunState
-from megarl.models.folder import ModelFolder, open_model
-from megarl.models.manifest import MANIFEST, DamagedCheckpoint, corrupt_file, read_manifest, verify_contents
-from megarl.records import Event, Notice
+from megarl.core.errors import UserError
+from megarl.core.files import by_step
+from megarl.core.records import Event, Notice
+from megarl.planning.job import Job, Resume, RunState
 
 _START_ANEW = "Change it back, or start a new run.dir with model.path set to the checkpoint."
 _DATA_ORDER = ("run.seed", "data.shuffle", "data.drop_last")

@@ -4,10 +4,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from megarl.job import Job
+from megarl.core.records import Event, Metrics, Notice, StepDone
+from megarl.core.system.stop import StopRequest
 from megarl.launch.resume import with_resume
-from megarl.records import Event, Metrics, Notice, StepDone
-from megarl.stop import StopRequest
+from megarl.planning.job import Job
 from megarl.tracking.logs import output_to
 from megarl.tracking.symptoms import symptoms
 from megarl.tracking.terminal import Terminal

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.schema import Config
-from megarl.errors import UserError
-from megarl.files import by_step, user_path
+from megarl.core.errors import UserError
+from megarl.core.files import by_step, user_path
 from megarl.launch.resume import read_run
 from megarl.models.architecture import Architecture
-from megarl.models.folder import ModelFolder, open_model
 from megarl.tracking.run_folder import RunFolder
 
 # Among a run's fingerprints, "model.path" is that of the model that it began with. Each value that the key has had

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megarl.errors import UserError, nearest
+from megarl.core.errors import UserError, nearest
 
 # What transformers assumes for the fields that a family's config.json may leave out.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.errors import UserError
+from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.hardware import Machine
 from megarl.models.weight_table import hf_shapes
+from megarl.planning.hardware import Machine
 
 BLOCK = 128
 FP32_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"

@@ -9,9 +9,9 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from megarl.models.attention.tree import Block, tree_attention
+from megarl.models.attention.varlen import Runs, varlen_attention
 from megarl.models.rope import rotate
-from megarl.models.tree_attention import Block, tree_attention
-from megarl.models.varlen_attention import Runs, varlen_attention
 
 
 @dataclass

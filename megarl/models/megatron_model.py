@@ -13,15 +13,15 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.weights import load_shard, new_value_head, open_reader
 from megarl.models.architecture import Architecture
-from megarl.models.folder import ModelFolder
-from megarl.models.gpu_patches import output_layer_without_apex
-from megarl.models.hardware import Kernels
 from megarl.models.layers import block_spec
-from megarl.models.layout import Layout
 from megarl.models.megatron_config import transformer_config
 from megarl.models.weight_table import EMBEDDING, FUSED_NORM_KEYS, HEAD, Weight, weight_table
-from megarl.models.weights import load_shard, new_value_head, open_reader
+from megarl.planning.hardware import Kernels
+from megarl.planning.layout import Layout
+from megarl.platform.megatron_gpu import output_layer_without_apex
 
 # The local spec has a module for each expert; Transformer Engine's grouped product numbers its weights.
 _EXPERT = re.compile(r"mlp\.experts\.(local_experts\.(?P<local>\d+)\.)?(?P<name>linear_fc\d\.weight)(?P<grouped>\d*)")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megarl.models.architecture import Architecture
-from megarl.models.platform import to_device
+from megarl.platform.device import to_device
 
 
 def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, ...]:

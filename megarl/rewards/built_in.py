@@ -5,10 +5,10 @@ import functools
 import re
 from collections.abc import Callable
 
-from megarl.boxed import last_boxed
 from megarl.config.schema import RewardConfig
-from megarl.errors import UserError
-from megarl.records import Problem, RewardContext
+from megarl.core.errors import UserError
+from megarl.core.records import Problem, RewardContext
+from megarl.data.boxed import last_boxed
 from megarl.rewards import choice, short_answers
 from megarl.rewards.final_answers import (
     AnswerForm,

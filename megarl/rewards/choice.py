@@ -5,8 +5,8 @@ import string
 import unicodedata
 from typing import Any
 
+from megarl.core.records import Problem
 from megarl.data.fields import CHOICE_FIELDS
-from megarl.records import Problem
 from megarl.rewards.gold import accepted_answers
 
 Options = dict[str, str]  # The text of each option, by its capital letter.

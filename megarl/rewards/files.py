@@ -8,9 +8,9 @@ from dataclasses import replace
 from inspect import Parameter
 from typing import Any
 
-from megarl.errors import UserError
-from megarl.plugins import find_callable, load_module
-from megarl.records import Problem, RewardContext
+from megarl.core.errors import UserError
+from megarl.core.plugins import find_callable, load_module
+from megarl.core.records import Problem, RewardContext
 from megarl.rewards import trl
 
 Reward = Callable[[Problem, str, RewardContext], Any]  # It returns a result, or an awaitable that gives one.

@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
-from megarl.boxed import last_boxed
-from megarl.records import Messages, ReasoningMarkers, prompt_text
+from megarl.core.records import Messages, ReasoningMarkers, prompt_text
+from megarl.data.boxed import last_boxed
 
 AnswerForm = Literal["boxed", "hashes", "answer_line", "tags", "sentence"]
 

@@ -2,14 +2,14 @@
 
 import json
 
-from megarl.chat_service import ChatService, Completion
 from megarl.config.schema import RewardConfig
-from megarl.errors import ServiceError, UserError
-from megarl.records import Problem, RewardContext, Score
+from megarl.core.errors import ServiceError, UserError
+from megarl.core.records import Problem, RewardContext, Score
+from megarl.core.web.chat import ChatService, Completion
+from megarl.core.web.client import Limits, probe
 from megarl.rewards.built_in import extract_answer
 from megarl.rewards.gold import accepted_answers
 from megarl.rewards.verdicts import read_verdict
-from megarl.web import Limits, probe
 
 _PREDICTION_CHARACTERS = 4000
 _PROMPT = """You are marking one answer. The JSON object between the markers holds a question, the reference answers, \

@@ -12,9 +12,9 @@ from typing import Any
 
 import math_verify
 
-from megarl.boxed import last_boxed
-from megarl.errors import RunError
-from megarl.records import ReasoningMarkers
+from megarl.core.errors import RunError
+from megarl.core.records import ReasoningMarkers
+from megarl.data.boxed import last_boxed
 from megarl.rewards.final_answers import answer_part, bare_answer, marked_answer
 from megarl.rewards.gold import accepted_answers
 from megarl.rewards.math.equivalence import Comparison, is_parsed

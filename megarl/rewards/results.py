@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from megarl.records import Score
-from megarl.redaction import without_keys
+from megarl.core.records import Score
+from megarl.core.redaction import without_keys
 
 _ERROR_CHARACTERS = 300
 _VERDICT_WORDS = ("true", "false", "yes", "no", "correct", "incorrect", "right", "wrong")

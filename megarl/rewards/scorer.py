@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 from megarl.config.schema import RewardConfig, RiseConfig
-from megarl.records import Problem, RewardContext, Score
+from megarl.core.records import Problem, RewardContext, Score
 
 
 class Scorer(Protocol):
@@ -24,7 +24,7 @@ def make_scorer(config: RewardConfig, rise: RiseConfig, processes: int = 1) -> S
         from megarl.rewards.judge import Judge
 
         return Judge(config, processes)
-    from megarl.rewards.pool import RewardPool
+    from megarl.rewards.processes.pool import RewardPool
 
     return RewardPool(config, rise)
 

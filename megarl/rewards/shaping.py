@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megarl.config.schema import Config
-from megarl.records import Episode, Group
+from megarl.core.records import Episode, Group
 
 _RISE_WRONG_ANSWER = -0.5
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from inspect import Parameter
 from typing import Any
 
-from megarl.records import Problem, RewardContext
+from megarl.core.records import Problem, RewardContext
 from megarl.rewards.results import Result
 
 _TRAINER_ARGUMENTS = ("trainer_state", "environments")

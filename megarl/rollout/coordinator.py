@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayTaskError
 
-from megarl.errors import MegarlError, Preempted, RunError, ServerLost
-from megarl.files import explain_write_error, replacing
-from megarl.job import Job
-from megarl.processes import never_import_torch
-from megarl.records import GroupAddress, Ledger, Metrics, Notice, RolloutIndex, Task, TensorSpec
+from megarl.core.errors import MegarlError, Preempted, RunError, ServerLost
+from megarl.core.files import explain_write_error, replacing
+from megarl.core.records import DataCursor, GroupAddress, Metrics, Notice, RolloutIndex, Task, TensorSpec
+from megarl.core.seeds import seeded_order
+from megarl.core.system.processes import never_import_torch
+from megarl.core.system.stop import ignore_stop_signals
+from megarl.planning.job import Job
 from megarl.rollout.data_checks import check_files, check_overlap, sample_rows
-from megarl.rollout.origin import Origin
-from megarl.rollout.outcomes import commonest_failure, evaluation_metrics, training_metrics
-from megarl.rollout.outline import build_index
+from megarl.rollout.driver_env import DriverEnv
+from megarl.rollout.group_metadata import build_index
+from megarl.rollout.metrics import commonest_failure, evaluation_metrics, training_metrics
 from megarl.rollout.saved import group_lines
-from megarl.rollout.source import Evaluation, Opened
+from megarl.rollout.sources.interface import Evaluation, SourceInfo
 from megarl.rollout.tasks import Tasks
 from megarl.rollout.worker import GroupSummary, RolloutWorker
-from megarl.seeds import seeded_order
-from megarl.stop import ignore_stop_signals
 from megarl.tracking.samples import write_samples
 
 _CONCURRENT_CALLS = 100_000  # Every rank waits in a call of its own.
@@ -33,7 +33,7 @@ _CONCURRENT_CALLS = 100_000  # Every rank waits in a call of its own.
 class StoredRollout:
     index: RolloutIndex
     groups: list[Any]  # References, by the index's group number.
-    ledger: Ledger
+    ledger: DataCursor
     metrics: Metrics
     failure: str
 
@@ -46,7 +46,7 @@ class _Sampled(NamedTuple):
 
 def start_coordinator(job: Job, nodes: Sequence[Any], name: str | None = None) -> Any:
     """`nodes` has Ray's scheduling strategy for each machine."""
-    origin, worker = Origin.here(), ray.remote(RolloutWorker)
+    origin, worker = DriverEnv.here(), ray.remote(RolloutWorker)
     workers = [
         worker.options(num_cpus=0, scheduling_strategy=nodes[seat.node]).remote(job, number, origin)
         for number, seat in enumerate(job.placement.servers)
@@ -56,7 +56,7 @@ def start_coordinator(job: Job, nodes: Sequence[Any], name: str | None = None) -
 
 
 class Coordinator:
-    def __init__(self, job: Job, workers: list[Any], origin: Origin) -> None:
+    def __init__(self, job: Job, workers: list[Any], origin: DriverEnv) -> None:
         origin.enter(job.folder.log("coordinator"), job.machines[0].address, gpus=())
         ignore_stop_signals()
         never_import_torch()
@@ -67,7 +67,7 @@ class Coordinator:
         self._one_transfer, self._has_started = asyncio.Lock(), False
         self._interrupted: asyncio.Future[MegarlError] = asyncio.Future()
 
-    async def open(self) -> Opened:
+    async def open(self) -> SourceInfo:
         return await self._once("open", 0, self._open)
 
     async def workers(self) -> list[Any]:
@@ -163,13 +163,13 @@ class Coordinator:
         if self._job.engine == "sglang":
             self._watching = asyncio.ensure_future(watch(self._interrupted))
 
-    async def _open(self) -> Opened:
+    async def _open(self) -> SourceInfo:
         prepared = [worker.prepare.remote() for worker in self._workers]
         self._tasks = Tasks(self._job)
         await asyncio.gather(*prepared)
         notices = self._tasks.notices() + await self._check_data()
         self._start([worker.start.remote(self._tasks.longest_prompt) for worker in self._workers])
-        return Opened(self._tasks.steps, notices)
+        return SourceInfo(self._tasks.steps, notices)
 
     async def _check_data(self) -> list[Notice]:
         config, train, held_out = self._job.config, self._tasks.train, self._tasks.held_out

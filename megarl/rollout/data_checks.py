@@ -8,10 +8,10 @@ from typing import Any
 
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
+from megarl.core.records import Notice, Problem, prompt_text
 from megarl.data.leaks import also_trained_on, holding_their_solution, shared_instructions
 from megarl.data.prompts import PromptSet
 from megarl.envs.preview import Preview, Prompted
-from megarl.records import Notice, Problem, prompt_text
 from megarl.rewards.built_in import MATH_REWARDS, gold_response
 from megarl.rewards.gold import is_ambiguous
 from megarl.rewards.scorer import Scorer

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.tokenizer import read_tokenizer_config
 from megarl.config.schema import Config
 from megarl.data.chat_template import end_of_turn_id, text_after_reply
 from megarl.data.prompts import PromptSet, bos_added_by, is_chat
-from megarl.envs.tool_formats import choose_tool_format, formats_shown_in
-from megarl.models.folder import ModelFolder
-from megarl.models.tokenizer import read_tokenizer_config
+from megarl.envs.agent.tool_formats import choose_tool_format, formats_shown_in
 from megarl.rollout.stop_tokens import StopTokens
 
 

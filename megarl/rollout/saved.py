@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from megarl.data.readers import parse_json_line
-from megarl.errors import UserError
+from megarl.core.errors import UserError
+from megarl.core.records import Group, Ints, Row, Score
+from megarl.data.reading.readers import parse_json_line
 from megarl.models.architecture import Architecture
-from megarl.records import Group, Ints, Row, Score
 
 FORMAT_VERSION = 1
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from megarl.checkpoint.model_folder import ModelFolder
 from megarl.config.schema import Config
+from megarl.core.errors import UserError
+from megarl.core.records import Ints, Problem
 from megarl.data.chat_template import end_of_turn_id
 from megarl.data.prompts import is_chat
-from megarl.errors import UserError
-from megarl.models.folder import ModelFolder
-from megarl.records import Ints, Problem
 
 _MOST_STOP_STRINGS = 31  # SGLang takes 32, and the agent adds one.
 

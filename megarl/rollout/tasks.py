@@ -4,16 +4,16 @@ import math
 from dataclasses import replace
 from itertools import chain, zip_longest
 
+from megarl.core.errors import UserError
+from megarl.core.records import DataCursor, Notice, Sampling, Task
+from megarl.core.seeds import derive_seed
 from megarl.data.chat_template import reasoning_markers
 from megarl.data.prompts import PromptSet, load_prompts
-from megarl.data.readers import Source, data_sources
+from megarl.data.reading.readers import Source, data_sources
 from megarl.data.stream import PromptStream
-from megarl.errors import UserError
-from megarl.job import Job
-from megarl.records import Ledger, Notice, Sampling, Task
+from megarl.planning.job import Job
 from megarl.rollout.prompt_checks import check_prompts
 from megarl.rollout.stop_tokens import StopTokens
-from megarl.seeds import derive_seed
 
 
 class Tasks:
@@ -86,7 +86,7 @@ class Tasks:
             for index, position in enumerate(positions)
         ], positions
 
-    def settle(self, positions: list[int]) -> Ledger:
+    def settle(self, positions: list[int]) -> DataCursor:
         return self._stream.settle(positions)
 
     def for_evaluation(self) -> list[Task]:

@@ -11,28 +11,28 @@ import ray
 
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
+from megarl.core.records import Group, Notice, Task
+from megarl.core.seeds import derive_seed
+from megarl.core.system.processes import never_import_torch
+from megarl.core.system.stop import ignore_stop_signals, unblock_stop_signals
+from megarl.core.tracebacks import blaming, contain_exits
+from megarl.engines.interface import Engine, EngineSettings
+from megarl.engines.ports import free_ports
+from megarl.engines.timed import TimedSampler
 from megarl.envs.choose import environment_class
 from megarl.envs.dialogue import Dialogue
 from megarl.envs.environment import Environment
 from megarl.envs.failures import groups_or_failure
 from megarl.envs.preview import Prompted, preview_prompts
-from megarl.job import Job
 from megarl.models.block_fp8 import server_quantization
-from megarl.processes import never_import_torch
-from megarl.records import Group, Notice, Task
+from megarl.planning.job import Job
+from megarl.planning.server_sizing import server_load
 from megarl.rewards.scorer import make_scorer
 from megarl.rewards.shaping import with_length_penalty
 from megarl.rollout.data_checks import check_sample, show_prompt
-from megarl.rollout.engine import Engine, EngineSettings
-from megarl.rollout.origin import Origin
-from megarl.rollout.outcomes import Outcome
-from megarl.rollout.outline import Outline, outline_group
-from megarl.rollout.ports import free_ports
-from megarl.rollout.sglang_sizing import server_load
-from megarl.rollout.timed import TimedSampler
-from megarl.seeds import derive_seed
-from megarl.stop import ignore_stop_signals, unblock_stop_signals
-from megarl.tracebacks import blaming, contain_exits
+from megarl.rollout.driver_env import DriverEnv
+from megarl.rollout.group_metadata import GroupMetadata, outline_group
+from megarl.rollout.metrics import Outcome
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class GroupSummary:
     outcomes: list[Outcome]
     counts: dict[str, int]
     versions: Counter[int]  # Tokens, by the version of the weights that sampled them.
-    outline: Outline | None = None  # None where the group is not trained.
+    outline: GroupMetadata | None = None  # None where the group is not trained.
     stored: Any = None  # A reference to the Group in Ray's object store.
     is_informative: bool = False  # Its rewards differ, and not only by length. Dynamic sampling keeps no other.
 
 
 class RolloutWorker:
-    def __init__(self, job: Job, number: int, origin: Origin) -> None:
+    def __init__(self, job: Job, number: int, origin: DriverEnv) -> None:
         seat = job.placement.servers[number]
         machine = job.machines[seat.node]
         self._job, self._number, self._gpus = job, number, machine.gpus[seat.device :][: job.placement.server_tp]
@@ -109,11 +109,11 @@ class RolloutWorker:
             load=server_load(job.config, len(job.placement.servers), job.concurrency, bool(job.placement.ranks)),
         )
         if job.engine == "sglang":
-            from megarl.rollout.sglang_engine import SglangEngine
+            from megarl.engines.sglang.engine import SglangEngine
 
             self._engine = SglangEngine(settings)
         else:
-            from megarl.rollout.local_engine import LocalEngine
+            from megarl.engines.local.engine import LocalEngine
 
             in_lockstep = job.deterministic and environment.has_turns and not rollout.max_staleness
             self._engine = LocalEngine(settings, environment.is_waiting if in_lockstep else None)

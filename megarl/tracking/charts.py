@@ -13,7 +13,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from megarl.records import Metrics
+from megarl.core.records import Metrics
 
 _POINTS = 500  # A longer curve is averaged down to about so many.
 _DASHES = ("-", "--", ":", "-.", (0, (8, 3)))

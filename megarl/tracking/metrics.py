@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import cast
 
-from megarl.files import replacing
-from megarl.records import Metrics
+from megarl.core.files import replacing
+from megarl.core.records import Metrics
 
 METRICS = {
     "reward/mean": "Over the step's scored episodes.",

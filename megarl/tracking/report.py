@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 from matplotlib.colors import to_hex
 
-from megarl.errors import UserError, missing_path
-from megarl.files import explain_write_error, replacing
-from megarl.records import Metrics
+from megarl.core.errors import UserError, missing_path
+from megarl.core.files import explain_write_error, replacing
+from megarl.core.records import Metrics
 from megarl.tracking.charts import SECTIONS, draw
 from megarl.tracking.metrics import format_reward
 from megarl.tracking.run_folder import RunFolder

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from megarl.errors import UserError
-from megarl.files import by_step, next_numbered, replacing, step_name
+from megarl.core.errors import UserError
+from megarl.core.files import by_step, next_numbered, replacing, step_name
 from megarl.tracking.metrics import MetricsFile
 
 _HEADER = "# megarl run folder, format version "

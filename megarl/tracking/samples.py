@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megarl.files import by_step, replacing
-from megarl.records import Group
+from megarl.core.files import by_step, replacing
+from megarl.core.records import Group
 
 FORMAT_VERSION = 1
 _EPISODES, _STEPS, _CHARACTERS = 4, 40, 20_000

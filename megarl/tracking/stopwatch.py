@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from megarl.records import Metrics
+from megarl.core.records import Metrics
 
 
 class Stopwatch:

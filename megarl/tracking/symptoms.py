@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from megarl.records import Metrics
+from megarl.core.records import Metrics
 
 _WINDOW = 3  # Steps, so that a single odd one says nothing.
 _FEW_TOKENS = 16

@@ -7,8 +7,8 @@ from typing import Self, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from megarl.printable import printable
-from megarl.records import Event, Metrics, Notice, Phase, StepDone
+from megarl.core.printable import printable
+from megarl.core.records import Event, Metrics, Notice, Phase, StepDone
 from megarl.tracking.metrics import format_reward
 
 _FIGURES = {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from megarl.config.schema import Config
 from megarl.config.show import public_tree
-from megarl.errors import UserError
-from megarl.records import Metrics
+from megarl.core.errors import UserError
+from megarl.core.records import Metrics
 
 Log = Callable[[int, Metrics], None]
 

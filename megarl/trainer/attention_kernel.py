@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.nn import attention
 
-from megarl.errors import RunError
-from megarl.job import Job
-from megarl.models.varlen_attention import check_varlen_attention
-from megarl.records import Event, Notice
-from megarl.trainer.collectives import failure_of, together
+from megarl.core.errors import RunError
+from megarl.core.records import Event, Notice
+from megarl.models.attention.varlen import check_varlen_attention
+from megarl.planning.job import Job
+from megarl.trainer.collectives import failure_of, run_on_all_ranks
 
 
 def choose_attention_kernel(job: Job, device: torch.device, report: Callable[[Event], None]) -> None:
@@ -38,7 +38,7 @@ def choose_attention_kernel(job: Job, device: torch.device, report: Callable[[Ev
         report(Notice(f"{failure} FlashAttention-2 is slower; model.attention=fa2 chooses it.", warning=True))
         advice = "Set model.attention=fa2, since the first check may have broken the GPU's context, or sdpa."
     try:
-        together(lambda: check("FlashAttention-2"))
+        run_on_all_ranks(lambda: check("FlashAttention-2"))
     except RunError as error:
         raise RunError(f"{error} {advice}") from error
     report(Notice("attention runs on FlashAttention-2"))

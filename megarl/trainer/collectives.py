@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from megarl.errors import MegarlError, RunError
-from megarl.tracebacks import blaming
+from megarl.core.errors import MegarlError, RunError
+from megarl.core.tracebacks import blaming
 
 _HEARTBEAT_SECONDS = 1
 
@@ -37,7 +37,7 @@ def failure_of(action: Callable[[], object]) -> MegarlError | None:
     return failure
 
 
-def together[T](action: Callable[[], T]) -> T:
+def run_on_all_ranks[T](action: Callable[[], T]) -> T:
     """This rank's result of `action`, unless it failed on any."""
     results = []
     if failure := failure_of(lambda: results.append(action())):
@@ -47,15 +47,15 @@ def together[T](action: Callable[[], T]) -> T:
 
 def call_plugin[T](setting: str, call: Callable[[], T]) -> T:
     """Like `together`, for users' code, which may raise anything on any rank. `call` must run no collective."""
-    return together(blaming(setting)(call))
+    return run_on_all_ranks(blaming(setting)(call))
 
 
-def on_lead[T](action: Callable[[], T]) -> T:
+def run_on_rank_zero[T](action: Callable[[], T]) -> T:
     """Rank 0's result of `action`, on every rank."""
-    return cast(T, _from_lead(together(lambda: action() if is_lead() else None)))
+    return cast(T, _from_lead(run_on_all_ranks(lambda: action() if is_lead() else None)))
 
 
-def wait_for_lead[T](action: Callable[[], T]) -> T:
+def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
     """Like `on_lead`, for an action that may outlast the collectives' time limit, such as a download.
 
     Rank 0 sends heartbeats meanwhile, so a rank that freezes is still noticed.
@@ -63,7 +63,7 @@ def wait_for_lead[T](action: Callable[[], T]) -> T:
     if not is_lead():
         while not _from_lead(False):
             pass
-        return on_lead(action)
+        return run_on_rank_zero(action)
 
     is_done = threading.Event()
 
@@ -80,7 +80,7 @@ def wait_for_lead[T](action: Callable[[], T]) -> T:
                 is_done.set()
                 heartbeats.result()
 
-    return on_lead(act)
+    return run_on_rank_zero(act)
 
 
 def _from_lead[T](value: T) -> T:

@@ -9,15 +9,21 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megarl.algorithms.advantages.gae import (
+    generalized_advantages,
+    token_rewards,
+    value_loss,
+    whitening,
+    whitening_scale,
+)
 from megarl.algorithms.aggregation import Aggregator
-from megarl.algorithms.gae import generalized_advantages, token_rewards, value_loss, whitening, whitening_scale
 from megarl.config.schema import Config
-from megarl.errors import RunError
-from megarl.records import Floats, Ints
+from megarl.core.errors import RunError
+from megarl.core.records import Floats, Ints
+from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.learner import Learner
-from megarl.trainer.microbatch import MicroBatch
-from megarl.trainer.passes import Pause
-from megarl.trainer.step import Share, Step, is_last_stage
+from megarl.trainer.model_runner import StopCheck
+from megarl.trainer.step import LocalBatch, Step, is_last_stage
 
 
 class CriticUpdates:
@@ -25,7 +31,7 @@ class CriticUpdates:
         self._step, self._critic, self._config = step, critic, config
         self._minibatches = step.minibatches(config.critic.minibatch_rows or config.train.minibatch_rows)
 
-    def estimate(self, share: Share, divergences: dict[int, Floats], pause: Pause) -> None:
+    def estimate(self, share: LocalBatch, divergences: dict[int, Floats], pause: StopCheck) -> None:
         """Store the columns `values`, `returns` and `advantages`. `share` is of all rows with tokens."""
         step, algorithm = self._step, self._config.algorithm
         if step.tokens == 1:
@@ -48,10 +54,10 @@ class CriticUpdates:
             advantages = {row: (row_advantages - mean) / deviation for row, row_advantages in advantages.items()}
         step.store("advantages", share, advantages)
 
-    def all(self, rate: float) -> list[Callable[[Pause], None]]:
+    def all(self, rate: float) -> list[Callable[[StopCheck], None]]:
         return [partial(self._update, rows, rate) for rows in self._minibatches]
 
-    def _update(self, rows: Ints, rate: float, pause: Pause) -> None:
+    def _update(self, rows: Ints, rate: float, pause: StopCheck) -> None:
         step, config = self._step, self._config.critic
         share = step.share(step.plan(np.intersect1d(rows, step.nonempty)))
         old_values, returns = share.read(step.columns["values"]), share.read(step.columns["returns"])

@@ -10,10 +10,10 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from megarl.files import step_name
-from megarl.job import Job
-from megarl.models.arithmetic import GPUS
-from megarl.records import Metrics, RolloutIndex
+from megarl.core.files import step_name
+from megarl.core.records import Metrics, RolloutIndex
+from megarl.planning.flops import GPUS
+from megarl.planning.job import Job
 from megarl.trainer.collectives import gather_all
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.errors import MegarlError
-from megarl.tracebacks import blaming
-from megarl.trainer.collectives import together
+from megarl.core.errors import MegarlError
+from megarl.core.tracebacks import blaming
+from megarl.trainer.collectives import run_on_all_ranks
 
 
 class GuardedLoss:
@@ -35,7 +35,7 @@ class GuardedLoss:
 
     def check(self) -> None:
         """Raise on every rank if the loss failed on any. Call it before the optimizer steps."""
-        together(self._raise_failure)
+        run_on_all_ranks(self._raise_failure)
 
     def _raise_failure(self) -> None:
         if self._failure:

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megarl.config.schema import OptimConfig
-from megarl.errors import RunError
-from megarl.job import Progress
+from megarl.core.errors import RunError
+from megarl.planning.job import OptimizerProgress
+from megarl.trainer.batching.microbatch import LazyBatch
 from megarl.trainer.guarded_loss import GuardedLoss
-from megarl.trainer.microbatch import LazyBatch
+from megarl.trainer.model_runner import Loss, ModelRunner, StopCheck
 from megarl.trainer.optimizer import Optimizer
-from megarl.trainer.passes import Loss, Passes, Pause
 
 
 class Learner:
-    def __init__(self, name: str, passes: Passes, config: OptimConfig, offload: bool, overlap: bool) -> None:
+    def __init__(self, name: str, passes: ModelRunner, config: OptimConfig, offload: bool, overlap: bool) -> None:
         self.name, self.passes, self.config, self.model = name, passes, config, passes.model
         self.optimizer = Optimizer(self.model, config, offload, overlap)
-        self.progress = Progress()
+        self.progress = OptimizerProgress()
 
-    def update(self, batches: Sequence[LazyBatch], loss: Loss, rate: float, pause: Pause) -> float:
+    def update(self, batches: Sequence[LazyBatch], loss: Loss, rate: float, pause: StopCheck) -> float:
         """One optimizer step. Returns the gradient's norm; if that is not finite, the step was skipped."""
         self.optimizer.zero_grad()
         guarded = GuardedLoss("algorithm.objective" if self.name == "policy" else "The critic's loss", loss)
@@ -27,7 +27,7 @@ class Learner:
         guarded.check()
         norm = self.optimizer.step(rate)
         if math.isfinite(norm):
-            self.progress = Progress(self.progress.updates + 1)
+            self.progress = OptimizerProgress(self.progress.updates + 1)
             return norm
         self.progress = replace(self.progress, skipped=self.progress.skipped + 1)
         if self.progress.skipped >= self.config.max_skipped:

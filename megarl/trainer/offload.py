@@ -19,9 +19,9 @@ class Offloaded:
         self._wholes, self._pieces = kept + self._scratch, list(_pair_with_host(kept))
         self._is_away = False
         if starts_away:
-            self.leave()
+            self.offload()
 
-    def come_back(self) -> None:
+    def reload(self) -> None:
         if self._is_away:
             for whole in self._wholes:
                 whole.untyped_storage().resize_(len(whole))
@@ -31,7 +31,7 @@ class Offloaded:
                 whole.zero_()
         self._is_away = False
 
-    def leave(self, changed: bool = True, for_others: bool = True) -> None:
+    def offload(self, changed: bool = True, for_others: bool = True) -> None:
         """`for_others` also hands the memory back to the driver, for another process to use."""
         if not self._is_away:
             for piece, host in self._pieces if changed else ():
@@ -45,11 +45,11 @@ class Offloaded:
 
     @contextmanager
     def on_device(self, changes: bool) -> Iterator[None]:
-        self.come_back()
+        self.reload()
         try:
             yield
         finally:
-            self.leave(changes, for_others=False)
+            self.offload(changes, for_others=False)
 
 
 def _whole_storages(tensors: Iterable[Tensor]) -> list[Tensor]:

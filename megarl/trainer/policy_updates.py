@@ -12,16 +12,16 @@ from torch import Tensor
 
 from megarl.algorithms.aggregation import Aggregator
 from megarl.algorithms.correction import importance_weights
-from megarl.algorithms.objective import LossInputs, Objective
+from megarl.algorithms.objectives.interface import LossInputs, Objective
 from megarl.config.schema import Config
-from megarl.errors import MegarlError
-from megarl.records import Floats, Ints
-from megarl.tracebacks import blaming
-from megarl.trainer.collectives import call_plugin, together
+from megarl.core.errors import MegarlError
+from megarl.core.records import Floats, Ints
+from megarl.core.tracebacks import blaming
+from megarl.trainer.batching.microbatch import MicroBatch
+from megarl.trainer.collectives import call_plugin, run_on_all_ranks
 from megarl.trainer.learner import Learner
-from megarl.trainer.microbatch import MicroBatch
-from megarl.trainer.passes import Pause
-from megarl.trainer.step import Share, Step, is_last_stage
+from megarl.trainer.model_runner import StopCheck
+from megarl.trainer.step import LocalBatch, Step, is_last_stage
 
 
 class PolicyUpdates:
@@ -49,7 +49,7 @@ class PolicyUpdates:
             return self.live_rows[:0]
         return self.live_rows[len(self._live[0]) if self._live and self._objective.passes == 1 else 0 :]
 
-    def all(self, rate: float) -> list[Callable[[Pause], None]]:
+    def all(self, rate: float) -> list[Callable[[StopCheck], None]]:
         passes, numbers = range(self._objective.passes), range(len(self._minibatches))
         return [partial(self._update, pass_number, number, rate) for pass_number in passes for number in numbers]
 
@@ -62,7 +62,7 @@ class PolicyUpdates:
                 is_live = np.isin(self._scope[rows], self._scope[rows][is_live])
         return rows[is_live & (self._step.index.output_length[rows] > 0)]
 
-    def _update(self, pass_number: int, number: int, rate: float, pause: Pause) -> None:
+    def _update(self, pass_number: int, number: int, rate: float, pause: StopCheck) -> None:
         step, objective, algorithm = self._step, self._objective, self._config.algorithm
         rows, is_first = self._minibatches[number], pass_number == number == 0
         is_on_policy = is_first and algorithm.old_logprobs == "trainer"
@@ -124,7 +124,7 @@ class PolicyUpdates:
         self._step.tally.add_mean("correction/clipped", is_clipped, mask)
         return weights
 
-    def _splits_a_scope(self, share: Share) -> bool:
+    def _splits_a_scope(self, share: LocalBatch) -> bool:
         scopes = [np.unique(self._scope[batch]).tolist() for batches in share.plan for batch in batches]
         return sum(map(len, scopes)) > len({scope for batch in scopes for scope in batch})
 
@@ -132,7 +132,9 @@ class PolicyUpdates:
         by_row = self._objective.row_statistics(batch.mask, logprobs, old)
         return by_row.new_zeros(scopes, *by_row.shape[1:]).index_add_(0, batch.per_row(self._scope), by_row)
 
-    def _gather_statistics(self, share: Share, old: dict[int, Floats], scopes: int, pause: Pause) -> Tensor | None:
+    def _gather_statistics(
+        self, share: LocalBatch, old: dict[int, Floats], scopes: int, pause: StopCheck
+    ) -> Tensor | None:
         """A gradient-free pass, for scopes that no one micro-batch holds."""
         sums: list[Tensor] = []
         failures: list[MegarlError] = []
@@ -149,7 +151,7 @@ class PolicyUpdates:
                 raise failures[0]
 
         self._policy.passes.forward(share.batches, add_sums, pause)
-        together(raise_failure)
+        run_on_all_ranks(raise_failure)
         if not is_last_stage():
             return None
         total = torch.stack(sums).sum(0)

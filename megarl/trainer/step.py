@@ -9,26 +9,26 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megarl.config.schema import TrainConfig
-from megarl.models.arithmetic import Flops
+from megarl.core.records import Floats, Ints, Rollout, Row
 from megarl.models.megatron_model import Model
-from megarl.records import Floats, Ints, Rollout, Row
-from megarl.trainer.collectives import together
-from megarl.trainer.columns import Column, rows_by_rank
-from megarl.trainer.microbatch import LazyBatch, MicroBatch, build_microbatch
-from megarl.trainer.packing import Plan, plan_microbatches
-from megarl.trainer.passes import Passes, Pause
-from megarl.trainer.tally import Tally
+from megarl.planning.flops import Flops
+from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch, build_microbatch
+from megarl.trainer.batching.packing import Plan, plan_microbatches
+from megarl.trainer.collectives import run_on_all_ranks
+from megarl.trainer.metric_accumulator import MetricAccumulator
+from megarl.trainer.model_runner import ModelRunner, StopCheck
+from megarl.trainer.per_token_store import PerTokenStore, rows_by_rank
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBatch:
     """This data-parallel rank's part of some rows."""
 
     plan: Plan
     batches: list[LazyBatch]
     rows: dict[int, Row]
 
-    def read(self, column: Column) -> dict[int, Floats]:
+    def read(self, column: PerTokenStore) -> dict[int, Floats]:
         """Every rank calls this. Only the last stage, which computes losses, gets anything."""
         return column.fetch(self.plan) if self.batches and is_last_stage() else {}
 
@@ -45,8 +45,8 @@ class Step:
         self.rollout, self.index, self._model, self._config = rollout, rollout.index, model, config
         self.nonempty = np.flatnonzero(self.index.output_length)
         self.tokens = int(self.index.output_length.sum())
-        self.columns: dict[str, Column] = {}
-        self.tally = Tally()
+        self.columns: dict[str, PerTokenStore] = {}
+        self.tally = MetricAccumulator()
 
     def minibatches(self, size: int | None) -> list[Ints]:
         rows, size = np.arange(len(self.index)), size or max(len(self.index), 1)
@@ -58,18 +58,18 @@ class Step:
         with self.tally.timing("time/packing"):
             return plan_microbatches(self.index, rows, *sizes, units, flops.pair / flops.token)
 
-    def share(self, plan: Plan) -> Share:
+    def share(self, plan: Plan) -> LocalBatch:
         rank = parallel_state.get_data_parallel_rank()
         with self.tally.timing("time/packing"):
             mine = rows_by_rank(plan)[rank].tolist()
-            rows = dict(zip(mine, together(lambda: self.rollout.fetch(mine)), strict=True))
-        return Share(plan, [partial(self._build, numbers, rows) for numbers in plan[rank]], rows)
+            rows = dict(zip(mine, run_on_all_ranks(lambda: self.rollout.fetch(mine)), strict=True))
+        return LocalBatch(plan, [partial(self._build, numbers, rows) for numbers in plan[rank]], rows)
 
     def _build(self, numbers: Ints, rows: dict[int, Row]) -> MicroBatch:
         with self.tally.timing("time/packing"):
             return build_microbatch(numbers, [rows[n] for n in numbers], self._model, self._config.share_prefixes)
 
-    def compute(self, name: str, passes: Passes, share: Share, pause: Pause) -> dict[int, Floats]:
+    def compute(self, name: str, passes: ModelRunner, share: LocalBatch, pause: StopCheck) -> dict[int, Floats]:
         """Run a gradient-free pass, and keep its result as a column."""
 
         def start_copy(batch: MicroBatch, output: Tensor) -> tuple[Ints, Tensor]:
@@ -88,10 +88,10 @@ class Step:
         self.store(name, share, values)
         return values
 
-    def store(self, name: str, share: Share, values: dict[int, Floats]) -> None:
-        self.columns[name] = Column(self.index, share.plan, values)
+    def store(self, name: str, share: LocalBatch, values: dict[int, Floats]) -> None:
+        self.columns[name] = PerTokenStore(self.index, share.plan, values)
 
-    def tally_gap(self, share: Share, batch: MicroBatch, logprobs: Tensor) -> None:
+    def tally_gap(self, share: LocalBatch, batch: MicroBatch, logprobs: Tensor) -> None:
         if self.rollout.has_logprobs:
             self.tally.add_mean(
                 "rollout/logprob_gap", (logprobs - batch.pad(share.sampler_logprobs())).abs(), batch.mask

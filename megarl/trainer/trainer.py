@@ -6,28 +6,28 @@ from dataclasses import dataclass, replace
 import torch
 from megatron.core import parallel_state
 
-from megarl.algorithms.advantages import row_advantages
+from megarl.algorithms.advantages.group_relative import row_advantages
 from megarl.algorithms.methods import make_estimator, make_objective
 from megarl.algorithms.schedule import learning_rate, with_scheduled_clip
-from megarl.job import Job
-from megarl.models.folder import ModelFolder
-from megarl.models.hardware import Kernels, head_chunk
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.core.records import Floats, Metrics, Rollout
+from megarl.core.seeds import derive_seed
 from megarl.models.megatron_model import Model, load_model
-from megarl.records import Floats, Metrics, Rollout
-from megarl.seeds import derive_seed
-from megarl.trainer.collectives import call_plugin, together
+from megarl.planning.hardware import Kernels, head_chunk
+from megarl.planning.job import Job
+from megarl.trainer.collectives import call_plugin, run_on_all_ranks
 from megarl.trainer.critic_updates import CriticUpdates
 from megarl.trainer.head import Head
 from megarl.trainer.learner import Learner
+from megarl.trainer.model_runner import ModelRunner, StopCheck
 from megarl.trainer.offload import Offloaded
-from megarl.trainer.passes import Passes, Pause
 from megarl.trainer.policy_updates import PolicyUpdates
 from megarl.trainer.step import Step
 
 
 @dataclass(frozen=True)
 class Work:
-    updates: list[Callable[[Pause], None]]  # Each is one optimizer step.
+    updates: list[Callable[[StopCheck], None]]  # Each is one optimizer step.
     metrics: Callable[[], Metrics]  # Once they are done.
 
 
@@ -44,22 +44,22 @@ class Trainer:
 
         def load(folder: ModelFolder, seed: int | None = None, kernels: Kernels = job.kernels) -> Model:
             dtype, recompute = getattr(torch, job.dtype), train.recompute == "full"
-            return together(lambda: load_model(folder, job.layout, dtype, device, recompute, seed, kernels))
+            return run_on_all_ranks(lambda: load_model(folder, job.layout, dtype, device, recompute, seed, kernels))
 
         self._reference, self._critic, idle = None, None, list[torch.Tensor]()
         if algorithm.kl_coef or algorithm.kl_reward:
-            self._reference = Passes(load(job.model, kernels=replace(job.kernels, fused_accumulation=False)), head)
+            self._reference = ModelRunner(load(job.model, kernels=replace(job.kernels, fused_accumulation=False)), head)
             weights = [parameter for _, parameter in self._reference.model.parameters()]
             self._reference_weights = Offloaded(weights if train.offload_reference else [])
             idle += [] if train.offload_reference else weights
-        passes = Passes(load(job.resume.folder if job.resume else job.model), head, bool(algorithm.entropy_coef))
+        passes = ModelRunner(load(job.resume.folder if job.resume else job.model), head, bool(algorithm.entropy_coef))
         self.policy = Learner("policy", passes, optim, train.offload_optimizer, overlap)
         if algorithm.advantage == "gae":
             seed = derive_seed(config.run.seed, "value head")
             model = load(job.resume.folder.critic()) if job.resume else load(job.model, seed)
             floor = optim.min_lr * config.critic.lr / optim.lr if optim.lr else 0.0
             critic_optim = replace(optim, lr=config.critic.lr, min_lr=floor)
-            self._critic = Learner("critic", Passes(model, None), critic_optim, train.offload_optimizer, overlap)
+            self._critic = Learner("critic", ModelRunner(model, None), critic_optim, train.offload_optimizer, overlap)
             idle += [parameter for _, parameter in model.parameters()]
         self.learners = [self.policy, self._critic] if self._critic else [self.policy]
         if job.placement.is_shared:  # The policy's weights leave last, since the push reads them.
@@ -68,7 +68,7 @@ class Trainer:
             gradients = (tensor for learner in self.learners for tensor in learner.optimizer.gradients)
             self.state = Offloaded(idle, gradients, starts_away=False)
 
-    def annotate(self, rollout: Rollout, number: int, steps: int, pause: Pause) -> Work:
+    def annotate(self, rollout: Rollout, number: int, steps: int, pause: StopCheck) -> Work:
         """Run the gradient-free passes that step `number` cannot do without. No weight changes yet."""
         config, algorithm = self._config, self._config.algorithm
         step = Step(rollout, self.policy.model, config.train)

@@ -6,8 +6,8 @@ import json
 import numpy as np
 
 from megarl import load_config
+from megarl.core.records import Problem, Row, Sampling, Task
 from megarl.envs.choose import environment_class
-from megarl.records import Problem, Row, Sampling, Task
 from megarl.rewards.scorer import make_scorer
 from tests.support.tiny import make_tokenizer, write_tiny_model
 

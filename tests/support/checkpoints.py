@@ -3,9 +3,9 @@
 import json
 import os
 
+from megarl.checkpoint.megatron_files import read_metadata
 from megarl.launch.preflight import prepare_job
 from megarl.launch.resume import with_resume
-from megarl.models.megatron_files import read_metadata
 
 
 def as_version_1(run):

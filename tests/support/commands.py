@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from megarl.processes import kill
-from megarl.rollout.ports import free_ports
+from megarl.core.system.processes import kill
+from megarl.engines.ports import free_ports
 from tests.support.tiny import write_jsonl
 
 ROOT = Path(__file__).parents[2]

@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 
 from megarl.launch import preflight
-from megarl.models import varlen_attention
-from megarl.models.hardware import Kernels
+from megarl.models.attention import varlen as varlen_attention
+from megarl.planning.hardware import Kernels
 
 
 def attend(query, key, value, runs, bottom_right=True):

@@ -9,10 +9,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from megarl.models.folder import open_model
+from megarl.checkpoint.model_folder import open_model
+from megarl.checkpoint.weights import new_value_head, to_hf
+from megarl.core.seeds import derive_seed
 from megarl.models.weight_table import weight_table
-from megarl.models.weights import new_value_head, to_hf
-from megarl.seeds import derive_seed
 from tests.support import formulas
 
 

@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from megarl.models.platform import activate
+from megarl.platform.device import activate
 
 if os.environ.get("MEGARL_TEST_TE"):
     importlib.import_module("tests.support.te_on_cpu")

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 
 from megarl.config.load import load_config
-from megarl.errors import MegarlError
+from megarl.core.errors import MegarlError
+from megarl.core.system.stop import StopRequest
 from megarl.launch.devices import describe_machine
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank import join_ranks, run_rank
 from megarl.launch.resume import with_resume
-from megarl.stop import StopRequest
-from megarl.trainer.collectives import on_lead
+from megarl.trainer.collectives import run_on_rank_zero
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -67,7 +67,7 @@ def replay_on_this_rank(config, ranks, inject):
     events, stop = [], StopRequest(is_deferred=True)
     if inject:
         inject(stop)
-    job = on_lead(lambda: with_resume(prepare_job(config, _machines(config), ranks), events.append))
+    job = run_on_rank_zero(lambda: with_resume(prepare_job(config, _machines(config), ranks), events.append))
     job.folder.path.mkdir(exist_ok=True)
     device = torch.cuda.current_device() if job.on_gpu else job.placement.ranks[dist.get_rank()].device
     run_rank(job, device, None, stop, events.append)

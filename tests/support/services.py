@@ -9,7 +9,7 @@ from threading import Thread
 
 from aiohttp import web
 
-from megarl.rollout.ports import free_ports
+from megarl.engines.ports import free_ports
 
 KEYS = {
     "SERPER_KEY_ID": "planted-search-5f1c",

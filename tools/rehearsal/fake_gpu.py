@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import arg_tree_leaves, tree_leaves
 
-from megarl.errors import RunError
+from megarl.core.errors import RunError
 
 from .ledger import Ledger, calling_line
 from .shortcuts import Shortcuts

@@ -3,10 +3,10 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from megarl.job import Job
 from megarl.launch.rank import join_ranks
 from megarl.models.block_fp8 import quantized_names
-from megarl.trainer.buckets import flat_buckets
+from megarl.planning.job import Job
+from megarl.weight_sync.buckets import flat_buckets
 
 from . import stand_ins
 from .fake_gpu import DEVICE, FakeGpu
@@ -47,22 +47,22 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
 
 
 def _give_servers_their_turn(job: Job, trainer: "Trainer", ledger: Ledger) -> None:
-    """What `Servers` has the trainer do, without the transport."""
-    from megarl.trainer.gather import stage_tensors
+    """What `WeightSync` has the trainer do, without the transport."""
+    from megarl.weight_sync.gather import stage_tensors
 
     config, is_shared = job.config, job.placement.is_shared
     quantized = quantized_names(job.model.architecture, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
     if is_shared:
         with ledger.phase("offload"):
-            trainer.state.leave()
+            trainer.state.offload()
     with ledger.phase("push"):
         buckets = flat_buckets(stage_tensors(trainer.policy.model), quantized, config.rollout.bucket_mb * 2**20)
         for _bucket in buckets:  # As in a transport, each is held while the next is gathered.
             pass
         del _bucket
         if is_shared:
-            trainer.weights.leave()
+            trainer.weights.offload()
     if is_shared:
         with ledger.phase("reload"):
-            trainer.state.come_back()
-            trainer.weights.come_back()
+            trainer.state.reload()
+            trainer.weights.reload()

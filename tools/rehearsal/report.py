@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megarl.checkpoint.model_folder import ModelFolder
 from megarl.config.schema import Config
-from megarl.job import Job
-from megarl.launch.fit import check_servers
-from megarl.launch.plan import planned_machine
 from megarl.models.architecture import Architecture
-from megarl.models.batch_shapes import fullest_batches, longest_row
-from megarl.models.folder import ModelFolder
-from megarl.models.hardware import choose_kernels
-from megarl.models.layout import plan_layout
-from megarl.models.memory import host_bytes, peak_trainer_bytes
-from megarl.placement import count_ranks, place
+from megarl.planning.batch_shapes import fullest_batches, longest_row
+from megarl.planning.fit import check_servers
+from megarl.planning.hardware import choose_kernels
+from megarl.planning.job import Job
+from megarl.planning.layout import plan_layout
+from megarl.planning.memory import host_bytes, peak_trainer_bytes
+from megarl.planning.placement import count_ranks, place
+from megarl.planning.plan import planned_machine
 
 _LINES_SHOWN = 12
 

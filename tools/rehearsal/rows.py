@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from megarl.job import Job
-from megarl.models.batch_shapes import BatchShape, GroupShape, fullest_batches, longest_row
-from megarl.records import Ints, Rollout, RolloutIndex, Row
-from megarl.rollout.outline import build_index, outline_group
-from megarl.trainer.packing import Plan
+from megarl.core.records import Ints, Rollout, RolloutIndex, Row
+from megarl.planning.batch_shapes import BatchShape, GroupShape, fullest_batches, longest_row
+from megarl.planning.job import Job
+from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.trainer.batching.packing import Plan
 
 _EMPTY_ROW = Row(np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
 

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megarl.errors import UserError
-from megarl.models.platform import activate
+from megarl.core.errors import UserError
+from megarl.platform.device import activate
 
 from .fake_gpu import DEVICE, FakeGpu
 from .rows import Script
@@ -190,7 +190,7 @@ def _kernels(gpu: FakeGpu) -> None:
         weighted_swiglu_back=lambda _, inputs, weights: (torch.empty_like(inputs), torch.empty_like(weights)),
     )
 
-    attention: Any = sys.modules["megarl.models.varlen_attention"]
+    attention: Any = sys.modules["megarl.models.attention.varlen"]
 
     def flash_backward(
         grad: Tensor, inputs: Any, results: Any, runs: Any, real: Any = attention.kernel_backward

@@ -1,0 +1,1 @@
+"""The policy losses, one file for each method."""

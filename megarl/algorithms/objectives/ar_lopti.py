@@ -1,0 +1,20 @@
+"""AR-Lopti: advantages are reweighted by probability, and unlikely and likely tokens train in separate passes."""
+
+from dataclasses import replace
+
+from megarl.algorithms.objectives.clipped import Clipped
+from megarl.algorithms.objectives.interface import LossInputs, TokenLoss
+
+
+class ArLopti(Clipped):
+    passes = 2
+
+    def token_loss(self, inputs: LossInputs) -> TokenLoss:
+        config, probability = self.config, inputs.old_logprobs.exp()
+        advantages = (config.ar_alpha * probability + config.ar_tau) * inputs.advantages
+        advantages = advantages.where(inputs.advantages > 0, advantages * config.ar_negative_weight)
+        is_unlikely = probability < abs(config.lopti_threshold)
+        trains_unlikely = (inputs.pass_number == 0) == (config.lopti_threshold > 0)
+        result = super().token_loss(replace(inputs, advantages=advantages * (is_unlikely == trains_unlikely)))
+        result.metrics["lopti_low_prob_ratio"] = is_unlikely, inputs.mask
+        return result

@@ -1,0 +1,31 @@
+"""The clipped policy loss of PPO, GRPO and DAPO, with the optional dual clip."""
+
+import torch
+from torch import Tensor
+
+from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
+
+
+class Clipped(Objective):
+    def token_loss(self, inputs: LossInputs) -> TokenLoss:
+        return self.clipped(inputs, self.config.clip_low, self.config.clip_high)
+
+    def log_ratio(self, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+        bound = self.config.log_ratio_clamp
+        return logprobs - old_logprobs if bound is None else (logprobs - old_logprobs).clamp(-bound, bound)
+
+    def clipped(self, inputs: LossInputs, low: float | Tensor, high: float | Tensor) -> TokenLoss:
+        log_ratio, advantages = self.log_ratio(inputs.logprobs, inputs.old_logprobs), inputs.advantages
+        ratio = log_ratio.exp()
+        plain, bounded = -advantages * ratio, -advantages * ratio.clamp(min=1 - low).clamp(max=1 + high)
+        is_clipped = bounded > plain
+        loss = torch.where(is_clipped, bounded, plain)
+
+        is_capped = torch.zeros_like(is_clipped)
+        if (cap := self.config.dual_clip) is not None:
+            is_capped = (advantages < 0) & (ratio > cap)
+            loss = torch.where(is_capped, -advantages * cap, loss)
+        result = TokenLoss(loss, {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped, "ppo_kl": -log_ratio})
+        result.metrics["clip_fraction"] = (ratio < 1 - low) | (ratio > 1 + high), inputs.mask
+        result.metrics["approx_kl"] = log_ratio.square() / 2
+        return result

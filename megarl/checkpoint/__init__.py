@@ -1,0 +1,1 @@
+"""Hugging Face and Megatron model files, conversion between them, and quantisation."""

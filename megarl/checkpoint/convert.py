@@ -1,0 +1,86 @@
+"""Converting between Hugging Face and Megatron format: one process, no GPU, a tensor at a time."""
+
+import math
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from megarl.checkpoint.hf_files import finish_shards, write_shards
+from megarl.checkpoint.manifest import write_manifest
+from megarl.checkpoint.megatron_files import write_megatron
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.weights import open_reader, read_whole, to_hf
+from megarl.core.errors import RunError, UserError
+from megarl.core.files import explain_write_error, publish
+from megarl.models.weight_table import Weight, weight_table
+from megarl.planning.memory import count_parameters
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: ModelFolder
+    to: Literal["hf", "megatron"]
+    dtype: str | None  # None keeps each tensor's own.
+    shard_bytes: float
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self.source.architecture)
+
+
+def convert_folder(
+    conversion: Conversion, destination: Path, advance: Callable[[int], None], check: Callable[[Path], None]
+) -> None:
+    """`advance` is told the parameters done. `check` sees the result before it appears at `destination`."""
+    destination = destination.resolve()
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        partial = destination.with_name(f".{destination.name}.{os.getpid()}.partial")
+        partial.mkdir()
+    except OSError as error:
+        raise UserError(explain_write_error(destination, error)) from error
+    try:
+        _write(conversion, partial, advance)
+        check(partial)
+        publish(partial, destination)  # Renaming fails if the destination has come to hold something.
+    except (OSError, RuntimeError) as error:
+        raise RunError(explain_write_error(destination, error)) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def as_hf(model: ModelFolder, scratch: Path) -> ModelFolder:
+    """The folder itself, or a copy at `scratch` if it is in Megatron's format."""
+    if not model.is_megatron:
+        return model
+    convert_folder(Conversion(model, "hf", None, 1e9), scratch, advance=lambda _: None, check=lambda _: None)
+    return replace(model, path=scratch.resolve(), is_megatron=False)
+
+
+def _write(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:
+    model, reader = conversion.source.architecture, open_reader(conversion.source)
+    table = weight_table(model)
+
+    def dtype(weight: Weight) -> torch.dtype:
+        return getattr(torch, conversion.dtype) if conversion.dtype else reader.dtype(weight)
+
+    def read(weight: Weight) -> Tensor:
+        advance(math.prod(weight.shape))
+        return read_whole(reader, weight).to(dtype(weight))
+
+    conversion.source.copy_companions(folder, conversion.dtype)
+    if conversion.to == "hf":
+        tensors = (named for weight in table for named in to_hf(weight, read(weight)))
+        finish_shards(folder, write_shards(folder, tensors, 0, conversion.shard_bytes))
+        return
+    stacked = {weight.key: dtype(weight) for weight in table}
+    if mixed := next((weight for weight in table if dtype(weight) != stacked[weight.key]), None):
+        raise UserError(f"Layers store {mixed.name} in different dtypes, and Megatron stacks them. Give --dtype.")
+    write_megatron(folder, model, read, dtype, conversion.shard_bytes)
+    write_manifest(folder, run=None)

@@ -1,0 +1,104 @@
+"""Which safetensors file holds each tensor, checked against the architecture. Reads headers only."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from megarl.core.errors import UserError
+from megarl.core.files import read_json_object
+from megarl.models.architecture import Architecture
+from megarl.models.weight_table import HF_HEAD, hf_shapes
+
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+
+
+@dataclass(frozen=True)
+class Location:
+    file: Path
+    stored_name: str
+    shape: tuple[int, ...]
+    dtype: str
+    expert: int | None = None  # Set where the file stacks all experts in one tensor.
+    first_row: int = 0
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX).exists():
+        raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Save the weights as safetensors.")
+    files = [folder / name for name in sorted(set(read_json_object(folder / INDEX).get("weight_map", {}).values()))]
+    for file in files:
+        if not file.exists():
+            raise UserError(f"{file} is missing, though {INDEX} lists it. Download or copy it again.")
+    return files
+
+
+def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
+    """By per-expert name. A tensor that is missing, unexpected, repeated or misshapen is an error."""
+    found: dict[str, Location] = {}
+    for file in weight_files(folder):
+        for stored in _read_header(file):
+            for name, location in _unstack(stored):
+                if name in found:
+                    raise UserError(f"{folder}: {name} is stored twice, in {found[name].file.name} and {file.name}.")
+                found[name] = location
+    shapes = hf_shapes(model)
+    # Some files keep a copy of a tied head, or the rotary frequencies, which follow from the config.
+    stored_shapes = {
+        name: location.shape
+        for name, location in found.items()
+        if name in shapes or not (name == HF_HEAD or name.endswith("rotary_emb.inv_freq"))
+    }
+    check_tensors(folder, shapes, stored_shapes)
+    return found
+
+
+def check_tensors(folder: Path, expected: dict[str, tuple[int, ...]], stored: dict[str, tuple[int, ...]]) -> None:
+    problems = {
+        "missing": [name for name in expected if name not in stored],
+        "unexpected": [name for name in stored if name not in expected],
+        "of the wrong shape": [
+            f"{name} is {list(stored[name])}, not {list(shape)}"
+            for name, shape in expected.items()
+            if stored.get(name, shape) != shape
+        ],
+    }
+    found = [
+        f"{len(names)} {kind} ({'; '.join(names[:3])}{'; ...' if names[3:] else ''})"
+        for kind, names in problems.items()
+        if names
+    ]
+    if found:
+        raise UserError(f"The tensors in {folder} do not match its config.json: {', '.join(found)}.")
+
+
+def _read_header(file: Path) -> list[Location]:
+    try:
+        with safe_open(file, "numpy") as tensors:
+            slices = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
+            header = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from error
+    for name, (_, dtype) in header.items():
+        if dtype not in _DTYPES:
+            raise UserError(f"{file}: {name} is stored as {dtype}. Use the model before it was quantised.")
+    return [Location(file, name, shape, _DTYPES[dtype]) for name, (shape, dtype) in header.items()]
+
+
+def _unstack(stored: Location) -> list[tuple[str, Location]]:
+    prefix, _, kind = stored.stored_name.rpartition(".experts.")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
+    if parts is None or len(stored.shape) != 3 or stored.shape[1] % len(parts):
+        return [(stored.stored_name, stored)]
+    experts, rows, columns = stored.shape[0], stored.shape[1] // len(parts), stored.shape[2]
+    return [
+        (
+            f"{prefix}.experts.{expert}.{part}.weight",
+            Location(stored.file, stored.stored_name, (rows, columns), stored.dtype, expert, number * rows),
+        )
+        for expert in range(experts)
+        for number, part in enumerate(parts)
+    ]

@@ -1,0 +1,157 @@
+"""A model on disk, in Hugging Face or Megatron format, with its config and tokenizer. Imports no torch."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.checkpoint.hf_index import locate_tensors, weight_files
+from megarl.checkpoint.manifest import MANIFEST, read_manifest, verify_contents
+from megarl.checkpoint.tokenizer import name_plain_class, names_wrong_class, read_tokenizer
+from megarl.core.errors import UserError, missing_path
+from megarl.core.files import fingerprint, read_json_object, user_path, write_json
+from megarl.models.architecture import Architecture, read_architecture
+
+CRITIC = "critic"
+
+# All that travels with the weights besides config.json. Code never does.
+_COMPANIONS = (
+    "generation_config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt",
+    "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    architecture: Architecture
+    is_megatron: bool
+
+    def critic(self) -> "ModelFolder":
+        """Where a checkpoint keeps its critic."""
+        return ModelFolder(self.path / CRITIC, self.architecture.as_critic(), is_megatron=True)
+
+    def without_weights(self, path: Path) -> "ModelFolder":
+        """A copy of the companions at `path`. An engine starts from it as from a checkpoint: it waits for a push."""
+        return ModelFolder(path.resolve(), self.architecture, is_megatron=True)
+
+    def fingerprint(self) -> str:
+        """Recognises the weights after they were moved, without reading all of them."""
+        files = sorted(self.path.glob("*.distcp")) if self.is_megatron else weight_files(self.path)
+        return fingerprint(files, sample_bytes=1 << 18)
+
+    def load_tokenizer(self) -> Any:
+        self.check_tokenizer()
+        return read_tokenizer(self.path)
+
+    def check_tokenizer(self) -> None:
+        if not any((self.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise UserError(f"{self.path} has no tokenizer.json. Save the model's tokenizer there.")
+
+    def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
+        """Every end-of-sequence id that the model's files name. Chat models have more than one."""
+        paths = [self.path / "config.json", self.path / "generation_config.json"]
+        values = [read_json_object(path).get("eos_token_id") for path in paths if path.exists()]
+        ids = {
+            i for value in [*values, tokenizer.eos_token_id] for i in (value if isinstance(value, list) else [value])
+        }
+        return tuple(sorted(i for i in ids if i is not None))
+
+    def copy_companions(self, destination: Path, dtype: str | None) -> None:
+        """Copy all but the weights. config.json keeps its own spelling, which older readers need."""
+        self._copy_files(destination)
+        if names_wrong_class(self.path):
+            name_plain_class(self.path, destination)
+        config = read_json_object(self.path / "config.json")
+        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+        if dtype is None or all(config.get(key) == dtype for key in keys):
+            shutil.copyfile(self.path / "config.json", destination / "config.json")
+        else:
+            write_json(destination / "config.json", config | dict.fromkeys(keys, dtype))
+
+    def tokenizer_folder(self, scratch: Path) -> Path:
+        """Return a folder from which any reader follows tokenizer.json. It is made at `scratch` if need be."""
+        if not (self.path / "tokenizer.json").exists():
+            return self.path
+        scratch.mkdir()
+        self._copy_files(scratch)  # Without config.json, whose model type can overrule the class.
+        name_plain_class(self.path, scratch)
+        return scratch
+
+    def _copy_files(self, destination: Path) -> None:
+        for pattern in _COMPANIONS:
+            for path in self.path.glob(pattern):
+                target = destination / path.relative_to(self.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+
+
+def open_model(
+    name: str | Path, setting: str, check: Callable[[Architecture], object] | None = None, verify: bool = True
+) -> ModelFolder:
+    """Find and check a folder, or download a model.
+
+    `check` can refuse it before its weights are fetched or read. With `verify`, a Megatron-format folder is read whole.
+    """
+    path = user_path(name)
+    is_remote = not path.exists() and _could_be_hub_name(str(name))
+    if is_remote:
+        path = _download(str(name), setting, ["config.json"], quiet=True)
+    if not path.exists():
+        raise missing_path(setting, path)
+    is_megatron = (path / MANIFEST).exists()
+    if is_megatron:
+        read_manifest(path)
+    if not (path / "config.json").exists():
+        inside = [*path.glob("hf/config.json"), *sorted(path.glob("**/step-*/config.json"), reverse=True)]
+        hint = f" Did you mean {inside[0].parent}?" if inside else ""
+        raise UserError(f"{setting}: {name} is not a model folder: it has no config.json.{hint}")
+    architecture = read_architecture(read_json_object(path / "config.json"), f"{setting}: {name}/config.json")
+    if check:
+        check(architecture)
+    if is_remote:
+        patterns = ["config.json", "model*.safetensors*", *_COMPANIONS]
+        path = _download(str(name), setting, patterns, quiet=any(path.glob("*.safetensors")))
+    if not is_megatron:
+        if (path / ".metadata").exists():
+            raise UserError(f"{setting}: {path / MANIFEST} is missing, so the checkpoint is not whole.")
+        locate_tensors(path, architecture)
+    elif verify:
+        verify_contents(path)
+    return ModelFolder(path.resolve(), architecture, is_megatron)
+
+
+def open_architecture(name: str, setting: str) -> Architecture:
+    """From config.json alone, which `name` may also be."""
+    path = user_path(name)
+    if not path.exists() and _could_be_hub_name(name):
+        path = _download(name, setting, ["config.json"], quiet=True)
+    if not (path := path if path.is_file() else path / "config.json").exists():
+        raise missing_path(setting, path)
+    return read_architecture(read_json_object(path), f"{setting}: {path}")
+
+
+def open_without_weights(name: str, setting: str) -> ModelFolder:
+    """Find or download a model's config and tokenizer, and neither fetch nor check its weights."""
+    architecture, path = open_architecture(name, setting), user_path(name)
+    path = path if path.exists() else _download(name, setting, ["config.json", *_COMPANIONS], quiet=True)
+    return ModelFolder(path, architecture, is_megatron=False)
+
+
+def _could_be_hub_name(name: str) -> bool:
+    return name.count("/") <= 1 and not name.startswith((".", "/", "~"))
+
+
+def _download(name: str, setting: str, patterns: list[str], quiet: bool) -> Path:
+    import httpx
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise UserError(f"{missing_path(setting, name)} Nor can it be had from Hugging Face: {reason}") from error

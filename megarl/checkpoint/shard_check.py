@@ -1,0 +1,100 @@
+"""Verifying a version-1 checkpoint, whose manifest has no checksums, by the CRC-32 that torch stores with a tensor."""
+
+import io
+import os
+import zipfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+from megarl.checkpoint.manifest import READING_THREADS, DamagedCheckpoint, corrupt_file
+from megarl.checkpoint.megatron_files import read_metadata
+from megarl.core.errors import UserError
+
+
+class _Entry(NamedTuple):
+    """One zip archive within a shard."""
+
+    offset: int
+    length: int
+    key: str
+    elements: int | None  # None for what is not a tensor.
+
+
+def verify_shards(folder: Path) -> None:
+    """Raise unless each entry that the index in `folder` lists is intact. No tensor is held in memory."""
+    shards = _entries_by_shard(folder)
+    with ThreadPoolExecutor(READING_THREADS) as threads:
+        list(threads.map(_verify_shard, shards, shards.values()))
+
+
+def _entries_by_shard(folder: Path) -> dict[Path, list[_Entry]]:
+    """The index has no checksum, so it is held to what any index must satisfy."""
+    try:
+        entries, storage = read_metadata(folder)
+    except UserError as error:
+        raise DamagedCheckpoint(str(error)) from error
+    shards: dict[Path, list[_Entry]] = defaultdict(list)
+    try:
+        for key, entry in entries.items():
+            parts: dict[MetadataIndex, int | None] = {MetadataIndex(key): None}
+            if isinstance(entry, TensorStorageMetadata):
+                parts = {MetadataIndex(key, chunk.offsets): chunk.sizes.numel() for chunk in entry.chunks}
+                for chunk in entry.chunks:
+                    if any(at + n > size for at, n, size in zip(chunk.offsets, chunk.sizes, entry.size, strict=True)):
+                        raise ValueError(f"a part of {key} lies outside it")
+            for index, elements in parts.items():
+                place = storage[index]
+                shards[folder / place.relative_path].append(_Entry(place.offset, place.length, key, elements))
+        for path, found in shards.items():
+            found.sort()
+            if [0, *(e.offset + e.length for e in found)] != [*(e.offset for e in found), path.stat().st_size]:
+                raise ValueError(f"its entries do not add up to {path.name}")
+    except Exception as error:  # A damaged pickle can hold almost anything.
+        raise corrupt_file(folder / ".metadata", f"{type(error).__name__}: {error}") from error
+    return shards
+
+
+def _verify_shard(path: Path, entries: list[_Entry]) -> None:
+    with path.open("rb") as file:
+        for entry in entries:
+            try:
+                window: Any = _Window(file.fileno(), entry.offset, entry.length)
+                with zipfile.ZipFile(window) as archive:
+                    if archive.testzip():
+                        raise ValueError("a wrong checksum")
+                window.seek(0)
+                # The archive's own headers have no checksum, and torch reads other fields of them than zipfile does.
+                value = torch.load(window, map_location="meta", weights_only=True)
+                if entry.elements is not None and value.numel() != entry.elements:
+                    raise ValueError("a wrong size")
+            except Exception as error:  # Both readers raise many kinds.
+                raise corrupt_file(path, f"{entry.key} is not as it was written") from error
+
+
+class _Window(io.RawIOBase):
+    """A range of an open file, as a file of its own."""
+
+    def __init__(self, descriptor: int, start: int, length: int) -> None:
+        self._descriptor, self._start, self._length, self._position = descriptor, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._length)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self._length - self._position, 0)]
+        count = os.preadv(self._descriptor, [wanted], self._start + self._position)
+        self._position += count
+        return count

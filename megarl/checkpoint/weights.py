@@ -1,0 +1,62 @@
+"""Moving tensors along the weight table: from either format into a shard, and back to Hugging Face names."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megarl.checkpoint.hf_files import HfReader
+from megarl.checkpoint.megatron_files import MegatronReader
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.models.weight_table import Weight
+
+
+class Reader(Protocol):
+    def dtype(self, weight: Weight) -> torch.dtype: ...
+
+    def read(self, weight: Weight, part: range) -> Tensor:
+        """A range along `weight.dim` of the unsplit Megatron weight."""
+
+
+def open_reader(folder: ModelFolder) -> Reader:
+    return (MegatronReader if folder.is_megatron else HfReader)(folder.path, folder.architecture)
+
+
+def read_whole(reader: Reader, weight: Weight) -> Tensor:
+    return reader.read(weight, range(weight.shape[weight.dim]))
+
+
+@torch.no_grad()
+def load_shard(reader: Reader, weight: Weight, shard: Tensor, rank: int, size: int) -> None:
+    at = 0
+    for part in filter(None, weight.shard(rank, size)):
+        shard.narrow(weight.dim, at, len(part)).copy_(reader.read(weight, part))
+        at += len(part)
+    shard.narrow(weight.dim, at, shard.shape[weight.dim] - at).zero_()  # The vocabulary's padding.
+
+
+def join_shards(weight: Weight, shards: Sequence[Tensor]) -> Tensor:
+    """The unsplit weight, without padding, from every tensor-parallel rank's shard."""
+    if len(shards) == 1:
+        return shards[0]
+    pieces = []
+    for rank, shard in enumerate(shards):
+        at = 0
+        for part in weight.shard(rank, len(shards)):
+            pieces.append((part.start, shard.narrow(weight.dim, at, len(part))))
+            at += len(part)
+    return torch.cat([piece for _, piece in sorted(pieces, key=lambda item: item[0])], weight.dim)
+
+
+def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    pieces: dict[str, list[Tensor]] = {}
+    for run, piece in zip(weight.runs, tensor.split([run.rows for run in weight.runs]), strict=True):
+        pieces.setdefault(run.hf_name, []).append(piece)
+    for name, parts in pieces.items():
+        yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def new_value_head(hidden: int, seed: int) -> Tensor:
+    """The same on every rank and layout."""
+    return 0.02 * torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,1 @@
+"""The limits, child processes and stop signals of the running process."""

@@ -1,0 +1,46 @@
+"""Asking a language model behind an OpenAI-compatible endpoint, such as the judge or the summariser."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.core.errors import ServiceError
+from megarl.core.web.client import Limits, Reply, RetryableError, Service, bearer
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # What follows the model's reasoning.
+    is_cut_off: bool
+
+
+class ChatService(Service):
+    """`url` is the full chat-completions URL. Each request has `fields`, except those that are None."""
+
+    def __init__(
+        self, name: str, url: str, key_variable: str, limits: Limits, fields: dict[str, Any], options_setting: str
+    ) -> None:
+        super().__init__(name, url, limits, bearer(key_variable))
+        self._fields = {field: value for field, value in fields.items() if value is not None}
+        self._options_setting = options_setting
+
+    async def ask(self, prompt: str) -> Completion:
+        body = {"messages": [{"role": "user", "content": prompt}], **self._fields}
+        return await self.call(self._read, "POST", json=body)
+
+    def _read(self, reply: Reply) -> Completion:
+        if reply.status in (400, 422):
+            raise ServiceError(
+                f"{reply.refusal()} The request had the fields {', '.join(self._fields)}. {self._options_setting} "
+                f"changes them, and a null removes one, as in {self._options_setting}.temperature=null."
+            )
+        match reply.json():
+            case {"choices": [{"message": dict(message)} as choice, *_]}:
+                # A server that returns reasoning in a field of its own sends no content until the reasoning ends.
+                if isinstance(content := message.get("content") or "", str):
+                    return Completion(_without_reasoning(content), choice.get("finish_reason") == "length")
+        raise RetryableError(f"{self.name} sent no text in choices[0].message.content")
+
+
+def _without_reasoning(content: str) -> str:
+    answer = content.rpartition("</think>")[2].strip()
+    return "" if answer.startswith("<think>") else answer

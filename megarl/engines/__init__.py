@@ -1,0 +1,1 @@
+"""The inference engines and their common interface."""

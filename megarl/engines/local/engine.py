@@ -1,0 +1,177 @@
+"""The embedded engine: transformers in the worker's own process."""
+
+import asyncio
+import math
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Event
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
+from megarl.engines.interface import EngineSettings
+from megarl.engines.local.decoding import ATTENTION, Request, attention, decode
+from megarl.engines.weight_group import broadcast, join_group
+from megarl.platform.device import tune_cpu
+from megarl.platform.torch_cpu import suits_onednn
+
+_Waiting = tuple[Request, asyncio.Future[Row]]
+
+_FEW_ROWS = 128
+
+
+def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """With few rows, as in decoding, torch's own matrix product is a quarter faster with the weight on the left."""
+    rows = inputs.flatten(0, -2)
+    if len(rows) > _FEW_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs = (layer.weight @ rows.T).T.contiguous()
+    return (outputs if layer.bias is None else outputs + layer.bias).view(*inputs.shape[:-1], -1)
+
+
+class LocalEngine:
+    def __init__(self, settings: EngineSettings, is_waiting: Callable[[], bool] | None = None) -> None:
+        """With `is_waiting`, a batch also waits for requests that will follow from rewards or tools now under way."""
+        self._settings, self._is_waiting = settings, is_waiting
+        # All of torch runs here. The event loop stays free, and OpenMP has one team: with two, its threads sleep
+        # between operations.
+        self._thread = ThreadPoolExecutor(1)
+        self._queue: deque[_Waiting] = deque()
+        self._busy = asyncio.Lock()  # Held by a batch, or by an update.
+        self._batches: asyncio.Task[None] | None = None
+        self._interrupt, self._version = Event(), 0
+        self._groups: dict[str, Any] = {}
+        self._random = random.Random(settings.seed)
+
+    async def start(self) -> None:
+        self._model = await self._in_thread(self._load)
+        self._tokenizer = self._settings.model.load_tokenizer() if self._settings.reads_text else None
+
+    async def stop(self) -> None:
+        for _, future in self._queue:
+            future.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def prefill(self, prompt_ids: Ints) -> None:
+        """Nothing to do: a batch finds its equal prompts itself."""
+
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        future: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
+        self._queue.append(
+            (Request(prompt_ids, sampling, self._random.getrandbits(63) if seed is None else seed), future)
+        )
+        if self._batches is None or self._batches.done():
+            self._batches = asyncio.create_task(self._run_batches())
+        return await future
+
+    async def join_group(self, address: GroupAddress, rank: int) -> None:
+        self._groups[address.name] = await self._in_thread(join_group, address, rank)
+
+    async def begin_update(self) -> None:
+        self._interrupt.set()
+        await self._busy.acquire()
+
+    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
+        await self._in_thread(self._receive, self._groups[group], specs)
+        self._version = version
+
+    async def end_update(self) -> None:
+        self._busy.release()
+
+    async def checksums(self) -> dict[str, str]:
+        weights = self._model.named_parameters()
+        return {name: f"{zlib.crc32(weight.data.cpu().view(torch.uint8).numpy()):08x}" for name, weight in weights}
+
+    async def scramble(self) -> None:
+        await self._in_thread(lambda: [weight.data.fill_(math.nan) for weight in self._model.parameters()])
+
+    async def _in_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def _load(self) -> Any:
+        settings = self._settings
+        tune_cpu(settings.threads)
+        AttentionInterface.register(ATTENTION, attention)
+        options = {"dtype": getattr(torch, settings.dtype), "attn_implementation": ATTENTION}
+        if settings.model.architecture.experts:
+            options["experts_implementation"] = "eager"
+        if settings.model.is_megatron:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model.path), **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(settings.model.path, **options)
+        if settings.gpus:
+            torch.cuda.set_device(0)  # The worker sees only its own.
+            model.cuda()
+        for weight in model.parameters():
+            weight.data = weight.data.clone()  # Weights that map the file are unaligned, which changes rounding.
+        if not settings.gpus and not suits_onednn(model.dtype):
+            for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+                linear.forward = partial(_linear, linear)  # type: ignore[method-assign]
+        return model.eval().requires_grad_(False)
+
+    async def _run_batches(self) -> None:
+        while self._queue:
+            # Let requests that were made together all arrive. Batches then never depend on timing, and
+            # neither does their rounding.
+            size = 0
+            while size != len(self._queue):
+                size = len(self._queue)
+                was_waiting = self._is_waiting and self._is_waiting()
+                for _ in range(16):
+                    await asyncio.sleep(0)
+                if was_waiting or (self._is_waiting and self._is_waiting()):
+                    await asyncio.sleep(0.005)
+                    size = 0
+            if self._is_waiting:  # They end in any order.
+                self._queue = deque(sorted(self._queue, key=lambda item: (item[0].prompt_ids.tolist(), item[0].seed)))
+            async with self._busy:
+                batch = [self._queue.popleft() for _ in range(min(size, self._settings.concurrency))]
+                if wanted := [(request, future) for request, future in batch if not future.done()]:
+                    await self._run_batch(wanted)
+
+    async def _run_batch(self, batch: list[_Waiting]) -> None:
+        loop, abandoned = asyncio.get_running_loop(), Event()
+        self._interrupt = abandoned
+        requests, futures = zip(*batch, strict=True)
+        asyncio.gather(*futures, return_exceptions=True).add_done_callback(lambda _: abandoned.set())
+
+        def deliver(future: asyncio.Future[Row], row: Row) -> None:
+            if not future.done():
+                future.set_result(row)
+
+        def run() -> None:
+            for number, row in decode(self._model, self._tokenizer, requests, self._version, abandoned):
+                loop.call_soon_threadsafe(deliver, futures[number], row)
+
+        try:
+            await self._in_thread(run)
+            self._queue.extendleft(reversed([waiting for waiting in batch if not waiting[1].done()]))  # Interrupted.
+        except Exception as error:
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+
+    def _receive(self, group: Any, specs: list[TensorSpec]) -> None:
+        sizes = [math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs]
+        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._model.device)
+        broadcast(group, flat)
+        for spec, data in zip(specs, flat.split(sizes), strict=True):
+            self._weight(spec.name).copy_(data.view(getattr(torch, spec.dtype)).view(spec.shape))
+
+    def _weight(self, name: str) -> Tensor:
+        layer, is_expert, rest = name.partition(".experts.")
+        if not is_expert:
+            weight: Tensor = self._model.get_parameter(name)
+            return weight
+        expert, part, _ = rest.split(".")  # transformers stacks the experts, and joins gate and up.
+        stacked = self._model.get_submodule(f"{layer}.experts")
+        gate, up = stacked.gate_up_proj[int(expert)].chunk(2)
+        weight = {"gate_proj": gate, "up_proj": up, "down_proj": stacked.down_proj[int(expert)]}[part]
+        return weight

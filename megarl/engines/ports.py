@@ -1,0 +1,41 @@
+"""Ports for servers, from below the range that the kernel hands to outgoing connections.
+
+A port that is found by binding to 0 comes from that range, and can be taken before the server binds it.
+"""
+
+import random
+import socket
+from pathlib import Path
+
+from megarl.core.errors import RunError
+from megarl.planning.hardware import LOOPBACK
+
+_LOWEST = 20000  # Ray's workers use the ten thousand below.
+_LANES = 64
+
+
+def first_ephemeral_port() -> int:
+    limits = Path("/proc/sys/net/ipv4/ip_local_port_range")
+    return int(limits.read_text().split()[0]) if limits.exists() else 32768
+
+
+def free_ports(count: int, start: int | None = None, lane: int | None = None) -> list[int]:
+    """Distinct ports that are free now. The search starts at random, so that two runs rarely collide.
+
+    Servers that choose at the same time each keep to a `lane` of their own.
+    """
+    top = first_ephemeral_port()
+    candidates = range(_LOWEST if top > _LOWEST + 1000 else 1024, top if top > 2048 else 32768)
+    candidates = candidates if lane is None else candidates[lane % _LANES :: _LANES]
+    first = random.SystemRandom().randrange(len(candidates)) if start is None else candidates.index(start)
+    ports: list[int] = []
+    for port in [*candidates[first:], *candidates[:first]]:
+        with socket.socket() as probe:
+            try:
+                probe.bind((LOOPBACK, port))
+            except OSError:
+                continue
+        ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise RunError(f"Fewer than {count} ports are free from {candidates.start} to {candidates.stop}.")

@@ -1,0 +1,165 @@
+"""The product's engine: an SGLang server that takes token ids. Requests outlive it, and go to its replacement."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.core.errors import ServerLost
+from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
+from megarl.engines.interface import EngineSettings, stop_window
+from megarl.engines.sglang.http import Server
+
+
+class SglangEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._slots = settings, asyncio.Semaphore(settings.concurrency)
+        self._has_weights, self._is_released = asyncio.Event(), False
+        self.server: Server | None = None
+
+    async def start(self, model: ModelFolder | None = None) -> None:
+        """Called again, it replaces the server. The new one takes no request until it has been given weights."""
+        is_first, self._is_released = self.server is None, False
+        self._has_weights.clear()
+        await self.stop()
+        self.server = Server(replace(self._settings, model=model or self._settings.model))
+        await self.server.wait_until_ready()
+        if is_first:
+            self._has_weights.set()
+
+    async def stop(self) -> None:
+        if self.server:
+            await self.server.stop()
+
+    async def wait_until_lost(self) -> None:
+        assert self.server
+        raise await asyncio.shield(self.server.lost)
+
+    async def is_lost(self) -> bool:
+        return bool(self.server and self.server.lost.done())
+
+    async def prefill(self, prompt_ids: Ints) -> None:
+        """Requests that arrive together are prefilled together and share nothing, so the prompt goes first."""
+        await self._sample(input_ids=prompt_ids.tolist(), sampling_params={"max_new_tokens": 0})
+
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        ids: list[int] = []
+        logprobs: list[float] = []
+        versions: list[int] = []
+        has_stopped = False
+        # SGLang also stops at the ids that it takes for the model's ends of sequence. The response then goes on.
+        while not has_stopped and len(ids) < sampling.max_new_tokens:
+            parameters = _parameters(sampling, seed) | {"max_new_tokens": sampling.max_new_tokens - len(ids)}
+            context = prompt_ids.tolist() + ids
+            reply = await self._sample(input_ids=context, sampling_params=parameters, return_logprob=True)
+            about = reply["meta_info"]
+            ids += reply["output_ids"]
+            logprobs += [logprob for logprob, *_ in about["output_token_logprobs"]]
+            for span in about["weight_versions"]:
+                versions += [int(span["version"]) if span["version"].isdigit() else 0] * (span["end"] - span["start"])
+            if not len(ids) == len(logprobs) == len(versions):
+                assert self.server
+                raise self.server.process.error("sent tokens without their log-probs or weight versions")
+            finish = about["finish_reason"]
+            has_stopped = ids[-1] in sampling.stop_ids or isinstance(finish.get("matched"), str)
+            if finish["type"] == "length":
+                break
+        columns = np.array(ids, np.int32), np.array(logprobs, np.float32)
+        return Row(prompt_ids, *columns, not has_stopped, np.array(versions, np.int32))
+
+    async def join_group(self, address: GroupAddress, rank: int) -> None:
+        await self.post(
+            "init_weights_update_group",
+            master_address=address.host,
+            master_port=address.port,
+            rank_offset=rank,
+            world_size=address.size,
+            group_name=address.name,
+            backend=address.backend,
+        )
+
+    async def release(self) -> None:
+        """Give up the weights and the cache, until the next update."""
+        if self._is_released:
+            return
+        await self._pause()
+        await self.post("release_memory_occupation")
+        self._is_released = True
+        if not self._settings.gpus:
+            await self.scramble()  # A CPU frees nothing, and would hide a push that missed a weight.
+
+    async def begin_update(self) -> None:
+        await self._pause()
+        if self._is_released:
+            await self.post("resume_memory_occupation", tags=["weights"])
+        await self.post("begin_weight_update")
+
+    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
+        names, dtypes, shapes = zip(*((spec.name, spec.dtype, spec.shape) for spec in specs), strict=True)
+        await self._load("distributed", version, names=names, dtypes=dtypes, shapes=shapes, group_name=group)
+
+    async def load_handles(self, handles: list[str], version: int) -> None:
+        """Take one flat bucket from shared memory, by a handle for each of the server's ranks."""
+        await self._load("tensor", version, serialized_named_tensors=handles)
+
+    async def end_update(self) -> None:
+        await self.post("end_weight_update")
+        if self._is_released:
+            await self.post("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+            self._is_released = False
+        await self.post("flush_cache")
+        await self.post("continue_generation", torch_empty_cache=False)
+        self._has_weights.set()
+
+    async def checksums(self) -> dict[str, str]:
+        ranks = (await self.post("weights_checker", action="checksum"))["ranks"]
+        return {f"{name}@{n}": checksum for n, rank in enumerate(ranks) for name, checksum in rank["checksums"].items()}
+
+    async def scramble(self) -> None:
+        await self.post("weights_checker", action="reset_tensors")
+
+    async def post(self, route: str, **body: Any) -> Any:
+        assert self.server
+        return await self.server.post(route, **body)
+
+    async def _pause(self) -> None:
+        """`retract` sends running requests back to the queue, so that the cache can be flushed."""
+        await self.post("pause_generation", mode="retract")
+
+    async def _load(self, source: str, version: int, **body: Any) -> None:
+        options = {"load_format": "flattened_bucket", "weight_version": str(version), "flush_cache": False}
+        await self.post(f"update_weights_from_{source}", **body, **options)
+
+    async def _sample(self, **body: Any) -> Any:
+        async with self._slots:
+            while True:
+                await self._has_weights.wait()
+                server = self.server
+                assert server
+                with contextlib.suppress(ServerLost):
+                    reply = await server.post("generate", **body)
+                    if (finish := reply["meta_info"]["finish_reason"])["type"] != "abort":
+                        return reply
+                    await server.lose(f"broke off a response ({finish})")
+                if self.server is server:
+                    self._has_weights.clear()
+
+
+def _parameters(sampling: Sampling, seed: int | None) -> dict[str, Any]:
+    """Return SGLang's parameters for one sample. In deterministic mode its `n` would give identical ones."""
+    parameters = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "stop_token_ids": list(sampling.stop_ids),
+        "ignore_eos": not sampling.stop_ids,
+        "sampling_seed": seed,
+    }
+    if sampling.stop_strings:
+        # SGLang searches only as many tokens as a stop string usually takes, and misses one that is spelled in more.
+        # It searches as many as its longest pattern has characters, too, and this pattern matches nothing.
+        parameters |= {"stop": list(sampling.stop_strings), "stop_regex": rf"\Z.{{{stop_window(sampling) - 1}}}"}
+    return parameters

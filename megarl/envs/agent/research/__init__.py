@@ -1,0 +1,1 @@
+"""The search and visit tools of the research agent."""

@@ -1,0 +1,156 @@
+"""The formats in which models write a tool call, and which of them a chat template asks for."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.core.errors import UserError
+from megarl.data.chat_template import QUESTION, render_sample
+from megarl.envs.agent.tool_calls import (
+    CLOSING,
+    OPENING,
+    Schemas,
+    ToolCall,
+    parse_bare_call,
+    parse_glm_call,
+    parse_qwen_call,
+    parse_tool_call,
+)
+
+_SAMPLE_CALL = ToolCall("sample_tool", {"sample_key": "sample value"})
+_SAMPLE_PARAMETERS = {
+    "type": "object",
+    "properties": {"sample_key": {"type": "string", "description": "Sample."}},
+    "required": ["sample_key"],
+}
+_SAMPLE_SCHEMAS = [
+    {
+        "type": "function",
+        "function": {"name": "sample_tool", "description": "Sample.", "parameters": _SAMPLE_PARAMETERS},
+    }
+]
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    name: str  # As in agent.tool_format.
+    parse: Callable[[str, Schemas], ToolCall | None]
+    write: Callable[[ToolCall], str]
+    instruction: str  # The sentence of a system prompt that asks for it.
+    described_by: str  # A pattern that a text which explains this format matches.
+    attempt: str = OPENING  # A pattern that a turn matches if it tries to call, whether or not the call parses.
+    stop_strings: tuple[str, ...] = (CLOSING,)
+    arguments_key: str = "arguments"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_tag_text(value: Any) -> str:
+    return value if isinstance(value, str) else _as_json(value)
+
+
+def _write_hermes(call: ToolCall) -> str:
+    return f"{OPENING}\n{_as_json({'name': call.name, 'arguments': call.arguments})}\n{CLOSING}"
+
+
+def _write_llama(call: ToolCall) -> str:
+    return _as_json({"name": call.name, "parameters": call.arguments})
+
+
+def _write_qwen(call: ToolCall) -> str:
+    arguments = [f"<parameter={key}>\n{_as_tag_text(value)}\n</parameter>" for key, value in call.arguments.items()]
+    return "\n".join([OPENING, f"<function={call.name}>", *arguments, "</function>", CLOSING])
+
+
+def _write_glm(call: ToolCall) -> str:
+    pairs = call.arguments.items()
+    arguments = [f"<arg_key>{key}</arg_key>\n<arg_value>{_as_tag_text(value)}</arg_value>" for key, value in pairs]
+    return "\n".join([f"{OPENING}{call.name}", *arguments, CLOSING])
+
+
+_PLACEHOLDER = ToolCall("TOOL", {"KEY": "VALUE"})
+# A name and then parameters. A tool's schema has its description between the two.
+_NAME_THEN_PARAMETERS = r'\{\s*"name"\s*:[^,{}]+,\s*"parameters"'
+
+HERMES = ToolFormat(
+    "hermes",
+    lambda text, _: parse_tool_call(text),
+    _write_hermes,
+    f'To use a tool, end your turn with {OPENING}{{"name": "TOOL", "arguments": {{"KEY": "VALUE"}}}}{CLOSING}.',
+    described_by=rf"""(?s)(?=.*{OPENING})(?=.*\{{[^{{}}]*["']arguments["'])""",
+)
+LLAMA_JSON = ToolFormat(
+    "llama_json",
+    lambda text, _: parse_bare_call(text),
+    _write_llama,
+    f"To use a tool, reply with only {_write_llama(_PLACEHOLDER)}.",
+    described_by=rf"(?s)(?!.*{OPENING}).*{_NAME_THEN_PARAMETERS}",
+    attempt=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
+    stop_strings=(),
+    arguments_key="parameters",
+)
+QWEN_XML = ToolFormat(
+    "qwen_xml",
+    parse_qwen_call,
+    _write_qwen,
+    f"To use a tool, end your turn with:\n{_write_qwen(_PLACEHOLDER)}\n",
+    described_by="(?s).*<function=.*<parameter=",
+    attempt=f"{OPENING}|<function=",
+)
+GLM = ToolFormat(
+    "glm",
+    parse_glm_call,
+    _write_glm,
+    f"To use a tool, end your turn with:\n{_write_glm(_PLACEHOLDER)}\n",
+    described_by="(?s).*<arg_key>.*<arg_value>",
+)
+# Llama's is last, since a call in another format may hold a JSON object.
+FORMATS = {tool_format.name: tool_format for tool_format in (QWEN_XML, GLM, HERMES, LLAMA_JSON)}
+
+
+def choose_tool_format(config: Config, tokenizer: Any) -> ToolFormat:
+    """Return the format that `agent.tool_format` stands for, and refuse a template whose own is unknown."""
+    if config.agent.tool_format != "auto":
+        return FORMATS[config.agent.tool_format]
+    if (found := template_tool_format(tokenizer)) is None:
+        raise UserError(
+            "The model's chat template writes tool calls in a format that megarl does not know. Set agent.tool_format "
+            f"to one of {', '.join(sorted(FORMATS))}: the system prompt then lists the tools and asks for that format."
+        )
+    return found
+
+
+def template_tool_format(tokenizer: Any) -> ToolFormat | None:
+    """Return the format of the chat template, Hermes for a template that has none, or None for an unknown one."""
+    call = {"id": "sample123", "type": "function", "function": vars(_SAMPLE_CALL)}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    written = render_sample([QUESTION, turn], tokenizer, _SAMPLE_SCHEMAS).partition(QUESTION["content"])[2]
+    if "sample value" in written:
+        return next((known for known in FORMATS.values() if _is_written_in(known, written)), None)
+    # The template leaves calls to the text of a turn, so only its instructions can tell.
+    with_tools = render_sample([QUESTION], tokenizer, _SAMPLE_SCHEMAS)
+    if shown := formats_shown_in(with_tools):
+        return shown[0]
+    own_words = _words(with_tools) - _words(f"{render_sample([QUESTION], tokenizer)} {_SAMPLE_SCHEMAS} system")
+    return None if own_words or "tool_calls" in str(tokenizer.chat_template) else HERMES
+
+
+def formats_shown_in(text: str) -> list[ToolFormat]:
+    """Return the formats that a system prompt explains."""
+    return [known for known in FORMATS.values() if re.match(known.described_by, text)]
+
+
+def _is_written_in(tool_format: ToolFormat, text: str) -> bool:
+    """Return whether the text is the sample call in that format. Many formats wrap a JSON object in other markers."""
+    if tool_format is LLAMA_JSON and formats_shown_in(text) != [LLAMA_JSON]:
+        return False
+    return tool_format.parse(text, _SAMPLE_SCHEMAS) == _SAMPLE_CALL
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))

@@ -1,0 +1,1 @@
+"""RISE: the policy solves problems and then rates its own solutions."""

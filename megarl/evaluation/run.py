@@ -1,0 +1,92 @@
+"""`megarl eval`: the rollout half by itself, with no trainer."""
+
+import asyncio
+import copy
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.config.show import public_tree
+from megarl.core.errors import RunError
+from megarl.core.files import next_numbered, replacing, user_path, write_json
+from megarl.core.records import Group
+from megarl.evaluation.scores import Response, benchmark_scores
+from megarl.evaluation.voting import read_votes
+from megarl.launch.preflight import prepare_evaluation
+from megarl.launch.reservation import Reservation, reserve, running_ray
+from megarl.planning.job import Job
+from megarl.rollout.metrics import Outcome, evaluation_metrics
+from megarl.tracking.logs import output_to
+from megarl.tracking.metrics import finite
+
+FORMAT_VERSION = 1
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Scores `model.path` on `data.eval`, and keeps the results and responses in a new folder under `run.dir`."""
+    config = copy.deepcopy(config)
+    folder = next_numbered(user_path(config.run.dir) / "eval")
+    config.tools.cache = config.tools.cache or f"{config.run.dir}/tool-cache"
+    config.run.dir = str(folder)
+    with reserve(config, trains=False) as reservation:
+        job = prepare_evaluation(config, reservation.machines)
+        with job.folder.lock(), output_to(job.folder.log("launcher")):
+            notices, played = _sample(job, reservation)
+            responses = asyncio.run(read_votes(config, job.model.load_tokenizer(), played))
+    sources: dict[str, list[list[Response]]] = {}
+    with replacing(folder / "responses.jsonl") as file:
+        for groups, graded in zip(played, responses, strict=True):
+            if len(groups[0].scored) == len(graded):  # A failed episode is neither right nor wrong.
+                sources.setdefault(groups[0].problem.source, []).append(graded)
+            file.write(json.dumps(_record(groups), default=str) + "\n")
+    episodes = [episode for groups in played for episode in groups[0].episodes]
+    errors = [episode.score.error for episode in episodes if episode.score.reward is None]
+    if not sources:
+        raise RunError(f"Every problem has a failed episode: {errors[0]}")
+    if errors:
+        notices.append(f"{len(errors)} episodes failed, and their problems are left out: {errors[0]}")
+    if timeouts := sum(episode.score.status == "timeout" for episode in episodes):
+        notices.append(f"{timeouts} gradings ran out of time")
+    results = {
+        "format_version": FORMAT_VERSION,
+        "folder": str(folder),
+        "benchmarks": {name: {"problems": len(p), "scores": benchmark_scores(p)} for name, p in sources.items()},
+        "metrics": finite(evaluation_metrics([Outcome.of(e.score, e.rows, counts=e.counts) for e in episodes])),
+        "warnings": notices,
+        "config": public_tree(config),
+    }
+    write_json(folder / "results.json", results)
+    return results
+
+
+def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Group]]]:
+    with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch:
+        if job.model.is_megatron:  # No trainer is there to push the weights.
+            from megarl.checkpoint.convert import as_hf
+
+            job = replace(job, model=as_hf(job.model, Path(scratch) / "hf"))
+        with running_ray(job, reservation) as coordinator:
+            from megarl.rollout.sources.live import ray_result
+
+            opened = ray_result(coordinator.open.remote())
+            ray_result(coordinator.wait_for_servers.remote())
+            stored = ray_result(coordinator.held_out_groups.remote())
+            return [notice.text for notice in opened.notices if notice.warning], [*map(ray_result, stored)]
+
+
+def _record(groups: list[Group]) -> dict[str, Any]:
+    solved, *critiques = groups
+    ratings = {group.about: group.episodes[0].text for group in critiques}
+    return {
+        "source": solved.problem.source,
+        "prompt": solved.problem.prompt,
+        "answer": solved.problem.answer,
+        "responses": [
+            {"text": e.text, "reward": e.score.reward, "correct": e.score.correct, "critique": ratings.get(number)}
+            | ({"transcript": e.transcript} if e.transcript else {})
+            for number, e in enumerate(solved.episodes)
+        ],
+    }

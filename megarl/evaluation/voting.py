@@ -1,0 +1,68 @@
+"""Which of a problem's responses give the same answer, and how the model rated each."""
+
+import asyncio
+from typing import Any
+
+from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.core.records import Episode, Group, Problem, RewardContext
+from megarl.data.boxed import last_boxed
+from megarl.data.prompts import templated_prompt
+from megarl.envs.responses import ResponseReader
+from megarl.evaluation.scores import Response
+from megarl.rewards.built_in import MATH_REWARDS, extract_answer
+from megarl.rewards.scorer import Scorer, open_scorer
+from megarl.rewards.short_answers import words
+
+
+async def read_votes(config: Config, tokenizer: Any, played: list[list[Group]]) -> list[list[Response]]:
+    """Return each problem's responses. Its groups are the solutions, and then any critiques of them."""
+    async with open_scorer(RewardConfig(workers=config.reward.workers), RiseConfig()) as scorer:
+        votes = _Votes(config, ResponseReader(config, tokenizer), scorer)
+        return await asyncio.gather(*map(votes.of_problem, played))
+
+
+class _Votes:
+    """Compares answers with each other, never by way of the gold answer, which would favour it."""
+
+    def __init__(self, config: Config, reader: ResponseReader, math_scorer: Scorer) -> None:
+        self._config, self._reader, self._math_scorer = config, reader, math_scorer
+
+    async def of_problem(self, groups: list[Group]) -> list[Response]:
+        solved, *critiques = groups
+        ratings = {group.about: group.episodes[0] for group in critiques if group.kind == "critique"}
+        distinct: list[str] = []
+        responses = []
+        for number, episode in enumerate(solved.episodes):
+            vote = await self._vote(solved.problem, episode, distinct)
+            rating = ratings.get(number)
+            if rating and rating.score.reward is not None:
+                is_rated_right = await self._are_equal(last_boxed(rating.text) or "", "1")
+                responses.append(Response(episode.score.correct, vote, is_rated_right, rating.score.correct))
+            else:
+                responses.append(Response(episode.score.correct, vote))
+        return responses
+
+    async def _vote(self, problem: Problem, episode: Episode, distinct: list[str]) -> int | None:
+        """Return the place of the episode's answer in `distinct`, to which a new answer is added."""
+        answer, is_math = self._final_answer(problem, episode)
+        if not answer:
+            return None
+        answer = answer if is_math else " ".join(words(answer)) or answer
+        for place, other in enumerate(distinct):
+            if answer == other or (is_math and await self._are_equal(answer, other)):
+                return place
+        distinct.append(answer)
+        return len(distinct) - 1
+
+    def _final_answer(self, problem: Problem, episode: Episode) -> tuple[str | None, bool]:
+        """Return the answer that the reward read, and whether it is compared as mathematics."""
+        reward, prompt = self._config.reward, templated_prompt(problem, self._config.data)
+        if episode.answer and last_boxed(episode.text) is None and (reward.path or reward.name != "choice"):
+            return episode.answer, False  # A dialogue's, or one that an environment named.
+        if reward.path:  # How it treats reasoning is unknown, so the whole response is read.
+            return extract_answer(RewardConfig(), problem, episode.text, RewardContext(prompt, reasoning=None)), True
+        context = self._reader.context(prompt, episode.rows)
+        return extract_answer(reward, problem, episode.text, context), reward.name in MATH_REWARDS
+
+    async def _are_equal(self, answer: str, other: str) -> bool:
+        return (await self._math_scorer.score(Problem("", other, ""), f"\\boxed{{{answer}}}")).correct

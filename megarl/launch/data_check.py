@@ -1,0 +1,127 @@
+"""`megarl data check`: what files are read as, with the warnings that a run on them would give."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from megarl.checkpoint.model_folder import open_without_weights
+from megarl.config.schema import Config
+from megarl.core.errors import UserError
+from megarl.core.records import Messages, Notice, Problem, RewardContext
+from megarl.data.chat_template import reasoning_markers
+from megarl.data.problems import read_problems
+from megarl.data.prompts import PromptEncoder, load_prompts
+from megarl.data.reading.readers import Source, data_sources
+from megarl.envs.preview import Preview, Prompted, open_dialogue, preview_prompts
+from megarl.rewards.scorer import Scorer, make_scorer
+from megarl.rollout.data_checks import (
+    ROWS_PER_FILE,
+    SCANNED_ROWS,
+    check_files,
+    check_overlap,
+    check_sample,
+    decode_prompt,
+    sample_rows,
+    spread,
+)
+from megarl.rollout.prompt_checks import check_prompts
+
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class FileReport:
+    """What some files are read as."""
+
+    problems: list[Sequence[Problem]]  # The training set's, then any held-out ones.
+    skipped: list[str]
+    examples: Sequence[tuple[str | Messages, object]]  # The first prompts, each with its answer.
+    notices: list[Notice]
+    token_counts: list[int] | None = None  # Of each prompt, where a model is named.
+
+
+async def check_data(config: Config, source: Source | None, has_model: bool) -> FileReport:
+    """Report on the source or, without one, on the config's own training and held-out files."""
+    scorer = make_scorer(replace(config.reward, workers=1), config.rise)  # It starts when it is first used.
+    try:
+        if source is None:
+            train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
+            return await _check_with_model(config, train, held_out, scorer)
+        if not has_model:
+            return await _check_alone(config, source, scorer)
+        report = await _check_with_model(config, [source], [], scorer)
+        return replace(report, notices=report.notices + _compare_with_config(config, source, report.problems[0]))
+    finally:
+        await scorer.close()
+
+
+async def _check_alone(config: Config, source: Source, scorer: Scorer) -> FileReport:
+    read = read_problems(source, config.data, needs_answer=True)
+    sample = [read.problems[number] for number in spread(range(len(read.problems)), ROWS_PER_FILE)]
+    notices = await check_sample(
+        config, [Preview(problem, RewardContext(problem.prompt)) for problem in sample], scorer
+    )
+    notices += check_files(config, [read.problems], {source.given: read.unused_fields})
+    examples = [(problem.prompt, problem.answer) for problem in read.problems[:_EXAMPLES]]
+    return FileReport([read.problems], read.skipped, examples, notices)
+
+
+async def _check_with_model(
+    config: Config, train_sources: list[Source], held_out_sources: list[Source], scorer: Scorer
+) -> FileReport:
+    if not train_sources and not held_out_sources:
+        raise UserError("The config names no data. Set data.train or data.eval, or name a file.")
+    model = open_without_weights(config.model.path, "model.path")
+    tokenizer, context = model.load_tokenizer(), model.architecture.context
+    reasoning = reasoning_markers(config.reward, tokenizer)
+    train, held_out = sets = [  # With no limit, so that the lengths of overlong prompts are seen.
+        load_prompts(sources, config.data, tokenizer, sys.maxsize, not config.reward.path, reasoning)
+        for sources in (train_sources, held_out_sources)
+    ]
+    notices = [Notice(warning, True) for warning in check_prompts(config, model, tokenizer, sets)]
+
+    limit, encoder = config.data.max_prompt_tokens or context - 1, PromptEncoder(config.data, tokenizer, reasoning)
+    token_counts = [len(ids) for prompts in sets for ids in prompts.ids]
+    if overlong := sum(count > limit for count in token_counts):
+        text = f"{overlong} prompts are longer than {limit} tokens, and data.overlong is {config.data.overlong}"
+        notices.append(Notice(text, warning=True))
+
+    def as_cut(row: Prompted) -> Prompted:
+        problem, ids = row
+        is_cut = len(ids) > limit and config.data.overlong.startswith("cut")
+        return problem, np.array(encoder.cut(ids.tolist(), limit)) if is_cut else ids
+
+    rows = chain.from_iterable(zip(prompts.problems, prompts.ids, strict=True) for prompts in sets)
+    async with open_dialogue(config, tokenizer, scorer, context) as dialogue:
+        firsts = preview_prompts(config, tokenizer, [*map(as_cut, islice(rows, _EXAMPLES))], dialogue)
+        sample = preview_prompts(config, tokenizer, [*map(as_cut, sample_rows(sets))], dialogue)
+    notices += await check_sample(config, sample, scorer)
+    notices += check_files(config, [train.problems, held_out.problems], train.unused_fields | held_out.unused_fields)
+    notices += check_overlap(config, train.problems, held_out.problems)
+    examples = [(decode_prompt(tokenizer, first), first.problem.answer) for first in firsts]
+    return FileReport(
+        [train.problems, held_out.problems], train.skipped + held_out.skipped, examples, notices, token_counts
+    )
+
+
+def _compare_with_config(config: Config, source: Source, problems: Sequence[Problem]) -> list[Notice]:
+    """Compare one of the config's held-out files with its training set, and any other with its held-out files."""
+    try:
+        held_out = data_sources("data.eval", config.data.eval)
+        is_held_out = any(_is_same(source, other) for other in held_out)
+        notices = []
+        for other in data_sources("data.train", config.data.train) if is_held_out else held_out:
+            others = read_problems(other, config.data, not config.reward.path, SCANNED_ROWS).problems
+            notices += check_overlap(config, *((others, problems) if is_held_out else (problems, others)))
+    except UserError as error:
+        return [Notice(f"{source.given} was not compared with the config's own data: {error}", warning=True)]
+    return notices
+
+
+def _is_same(source: Source, other: Source) -> bool:
+    if not source.files:
+        return source.given == other.given
+    return {file.resolve() for file in source.files} <= {file.resolve() for file in other.files}

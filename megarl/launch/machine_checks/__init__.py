@@ -1,0 +1,1 @@
+"""Checks that a machine is set up for a run."""

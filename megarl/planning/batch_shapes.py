@@ -1,0 +1,88 @@
+"""The micro-batches that take the most memory, of all that a config allows. Imports no torch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from megarl.config.schema import Config
+from megarl.models.architecture import Architecture
+from megarl.planning.layout import Layout
+
+
+@dataclass(frozen=True)
+class GroupShape:
+    """Rows that share a prompt, and nothing else."""
+
+    prompt: int
+    response: int
+    rows: int
+
+    @property
+    def tokens(self) -> int:
+        """The model is not fed a row's last token."""
+        return self.prompt + self.rows * (self.response - 1)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    groups: tuple[GroupShape, ...]  # The largest first.
+    tokens: int  # Over all context-parallel ranks.
+    rows: int
+    predictions: int
+    # For each context-parallel rank: attention's runs of queries, and the keys that it gathers for them.
+    runs: tuple[int, ...]
+    keys: tuple[int, ...]
+
+
+def longest_row(config: Config, model: Architecture) -> int:
+    if config.rollout.environment not in ("single_turn", "rise"):
+        return config.agent.max_context_tokens or model.context
+    return min((config.data.max_prompt_tokens or model.context) + config.rollout.max_new_tokens, model.context)
+
+
+def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape]:
+    """Three, for rows of up to `row` tokens: the longest rows, the most trained tokens, and the most gathered keys."""
+    multiple, rollout = layout.token_multiple, config.rollout
+    budget = max(config.train.max_tokens * layout.cp // multiple, 1) * multiple
+    samples = rollout.samples if config.train.share_prefixes else 1
+    # An episode's turns lie on one path of the tree, so they count as one long response.
+    turns = {"single_turn": 1, "rise": 1, "agent": config.agent.max_turns}.get(rollout.environment, row)
+    response = min(turns * rollout.max_new_tokens, row - 1)
+    prompt = max(min(config.data.max_prompt_tokens or row, row - 2, budget - samples), 1)
+    alone = math.ceil((row - 1) / multiple) * multiple
+    return [
+        _filled(max(budget, alone), GroupShape(row - response, response, samples), layout.cp),
+        _filled(budget, GroupShape(1, response, 1), layout.cp),
+        _filled(budget, GroupShape(prompt, min(response, 2), samples), layout.cp),
+    ]
+
+
+@cache
+def _filled(tokens: int, largest: GroupShape, cp: int) -> BatchShape:
+    """As many such groups as fit, and then smaller ones."""
+    groups, room = [], tokens
+    while room:
+        prompt = min(largest.prompt, room)
+        response = min(largest.response, room - prompt + 1)
+        rows = min(largest.rows, (room - prompt) // (response - 1)) if response > 1 else 1
+        groups.append(GroupShape(prompt, response, rows))
+        room -= groups[-1].tokens
+    runs, keys = [0] * cp, [0] * cp
+    for span, run_keys in _runs(groups, tokens // (2 * cp) if cp > 1 else tokens):
+        rank = min(span, 2 * cp - 1 - span)  # A rank holds two mirrored spans.
+        runs[rank], keys[rank] = runs[rank] + 1, keys[rank] + run_keys
+    rows, predictions = sum(group.rows for group in groups), sum(group.rows * group.response for group in groups)
+    return BatchShape(tuple(groups), tokens, rows, predictions, tuple(runs), tuple(keys))
+
+
+def _runs(groups: list[GroupShape], width: int) -> Iterator[tuple[int, int]]:
+    """A row's own tokens make a run in each span of `width` that they reach. Yields that span, and the run's keys."""
+    start = 0
+    for group in groups:
+        length = group.prompt + group.response - 1
+        for own in [length] + [group.response - 1] * (group.rows - 1):
+            end = start + own
+            for span in range(start // width, math.ceil(end / width)):
+                yield span, length - max(end - (span + 1) * width, 0)
+            start = end

@@ -1,0 +1,47 @@
+"""Refusing a model that the hardware cannot hold or split as asked."""
+
+from megarl.config.schema import Config
+from megarl.core.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.models.block_fp8 import check_fp8_rollout
+from megarl.planning.hardware import Machine, weight_dtype
+from megarl.planning.layout import Layout, check_tensor_parallel
+from megarl.planning.memory import GIB, host_bytes, state_bytes
+
+
+def check_servers(config: Config, model: Architecture, machine: Machine) -> None:
+    check_tensor_parallel("rollout.tp", config.rollout.tp, model)
+    if config.fp8.rollout:
+        check_fp8_rollout(config, machine, model)
+
+
+def check_memory(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
+    dtype = weight_dtype(config, bool(machine.gpus))
+    needed = max(sum(state_bytes(model, layout, dtype, stage).values()) for stage in range(layout.pp))
+    if machine.gpus and needed > machine.gpu_bytes:
+        raise UserError(
+            f"At {layout}, weights, gradients and the optimizer take {needed / GIB:.0f} GiB of a GPU that has "
+            f"{machine.gpu_bytes / GIB:.0f}. `megarl plan` lists the layouts that fit."
+        )
+    _check_host(config, model, layout, machine, ranks_on_node)
+
+
+def _check_host(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
+    rollout, on_gpu, available = config.rollout, bool(machine.gpus), 0.8 * machine.host_bytes
+    is_shared = not rollout.replay and (config.cluster.colocate if on_gpu else rollout.push == "shared_memory")
+    host = {name: size * ranks_on_node for name, size in host_bytes(config, model, layout, is_shared, on_gpu).items()}
+    offloaded, spare = host["offloaded"], f"of host memory on a node, which can spare {available / GIB:.0f}"
+    if offloaded > available:
+        fix = "set cluster.colocate=false" if is_shared and on_gpu else "offload less"
+        raise UserError(f"The trainer's offloaded state needs {offloaded / GIB:.0f} GiB {spare}. Add nodes, or {fix}.")
+    beside = f", with {offloaded / GIB:.0f} GiB that are offloaded," if offloaded else ""
+    if (needed := offloaded + host["resuming"]) > available:
+        raise UserError(
+            f"Resuming with checkpoint.optimizer_format=reshardable{beside} would need {needed / GIB:.0f} GiB {spare}. "
+            "Set it to fixed_layout, which resumes only with the same parallel.tp, pp and ep."
+        )
+    if config.checkpoint.rollback is True and (needed := offloaded + host["rollback"]) > available:
+        raise UserError(
+            f"The copy that undoes a failed step{beside} would need {needed / GIB:.0f} GiB {spare}. "
+            "Set checkpoint.rollback=false."
+        )

@@ -1,0 +1,129 @@
+"""What a machine has, and which of the trainer's options it can honour. Imports no torch."""
+
+from dataclasses import dataclass
+
+from megarl.config.schema import OBJECTIVES, Config
+from megarl.core.errors import UserError
+from megarl.models.architecture import Architecture
+
+FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8")
+LOOPBACK = "127.0.0.1"
+# What each shard of a packed micro-batch must divide by. Blockwise scaling gathers its input in blocks of 128.
+FP8_TOKEN_MULTIPLE = {None: 1, "delayed": 16, "tensorwise": 16, "blockwise": 128, "mxfp8": 32}
+_NO_TE = "Transformer Engine, which is not installed. Use the Docker image, or `make install-te`"
+
+
+@dataclass(frozen=True)
+class Machine:
+    address: str = LOOPBACK
+    gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them there.
+    gpu_name: str = ""
+    gpu_bytes: int = 0
+    capability: tuple[int, int] = (0, 0)
+    host_bytes: int = 0
+    has_te: bool = False
+    has_apex: bool = False
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How the layers compute. The defaults are a CPU's."""
+
+    te: bool = False
+    varlen_attention: bool = False
+    flash_attention_4: bool = False  # Tried first; the run says which kernel passed its check.
+    gpu_fusions: bool = False
+    fused_accumulation: bool = False
+    fp8_recipe: str | None = None
+    fp8_format: str = "e4m3"
+    bf16_layers: tuple[int, int] = (0, 0)
+
+    def __str__(self) -> str:
+        parts = ["TE layers" if self.te else "local layers", "varlen attention" if self.varlen_attention else "SDPA"]
+        return ", ".join(parts + [f"FP8 {self.fp8_recipe}"] * bool(self.fp8_recipe))
+
+
+def fp8_recipes(capability: tuple[int, int]) -> list[str]:
+    supported = capability >= (8, 9), capability >= (8, 9), capability >= (9, 0), (10, 0) <= capability < (12, 0)
+    return [recipe for recipe, is_supported in zip(FP8_RECIPES, supported, strict=True) if is_supported]
+
+
+def weight_dtype(config: Config, on_gpu: bool) -> str:
+    return ("bfloat16" if on_gpu else "float32") if config.model.dtype == "auto" else config.model.dtype
+
+
+def server_concurrency(config: Config, on_gpu: bool) -> int:
+    return (1024 if on_gpu else 128) if config.rollout.concurrency == "auto" else config.rollout.concurrency
+
+
+def head_chunk(config: Config, on_gpu: bool) -> int:
+    """Each chunk reads the head's whole weight and adds to its gradient, so small chunks leave a GPU waiting."""
+    return (4096 if on_gpu else 512) if config.train.head_chunk == "auto" else config.train.head_chunk
+
+
+def offloads_whole_state(config: Config, is_shared: bool) -> bool:
+    """Whether the host holds the last finished step during an update. An offloaded optimizer overwrites its copy."""
+    return is_shared and not config.train.offload_optimizer
+
+
+def wants_rollback_copy(config: Config, is_shared: bool) -> bool:
+    """Whether undoing half a step takes a further copy of each rank's weights and optimizer state on the host."""
+    algorithm = config.algorithm
+    may_pass_twice = algorithm.objective == "ar_lopti" or algorithm.objective not in OBJECTIVES
+    has_several_updates = bool(config.train.minibatch_rows) or algorithm.advantage == "gae" or may_pass_twice
+    return bool(config.checkpoint.rollback) and has_several_updates and not offloads_whole_state(config, is_shared)
+
+
+def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Kernels:
+    """Megatron would silently train in full precision where FP8 cannot be had."""
+    on_gpu, fp8, layers = bool(machine.gpus), config.fp8, config.model.layers
+    is_bf16 = weight_dtype(config, on_gpu) == "bfloat16"
+    if needs_te := (f"fp8.recipe={fp8.recipe}" if fp8.recipe else "model.layers=te" if layers == "te" else None):
+        if not on_gpu or not machine.has_te:
+            raise UserError(f"{needs_te} needs {_NO_TE if on_gpu else 'a GPU, and this run has none'}.")
+        if layers == "local":
+            raise UserError(f"{needs_te} needs Transformer Engine's layers. Set model.layers=auto.")
+    if fp8.recipe:
+        _check_fp8(config, machine, model, is_bf16)
+    has_varlen = on_gpu and is_bf16 and machine.capability >= (8, 0) and model.head_dim in range(8, 257, 8)
+    attention, has_hopper = config.model.attention, machine.capability >= (9, 0)
+    if attention not in ("auto", "sdpa") and not (has_varlen and (has_hopper or attention != "fa4")):
+        least = "9.0" if attention == "fa4" else "8.0"
+        raise UserError(
+            f"model.attention={attention} needs bfloat16 on a GPU of compute capability {least} or more. Use auto."
+        )
+    uses_te, uses_varlen = on_gpu and machine.has_te and layers != "local", has_varlen and attention != "sdpa"
+    return Kernels(
+        te=uses_te,
+        varlen_attention=uses_varlen,
+        flash_attention_4=uses_varlen and has_hopper and attention != "fa2",
+        gpu_fusions=on_gpu,
+        fused_accumulation=uses_te or (on_gpu and machine.has_apex),
+        fp8_recipe=fp8.recipe,
+        # Delayed scales come from earlier micro-batches, and RL's gradients vary too widely for E4M3's range.
+        fp8_format=("hybrid" if fp8.recipe == "delayed" else "e4m3") if fp8.format == "auto" else fp8.format,
+        bf16_layers=(fp8.first_layers_bf16, fp8.last_layers_bf16),
+    )
+
+
+def _check_fp8(config: Config, machine: Machine, model: Architecture, is_bf16: bool) -> None:
+    fp8, tp, available = config.fp8, config.parallel.tp, fp8_recipes(machine.capability)
+    if fp8.recipe not in available:
+        hint = f"It has {', '.join(available)}." if available else "It has no FP8. Set fp8.recipe=null."
+        raise UserError(f"fp8.recipe={fp8.recipe} does not run on the {machine.gpu_name}. {hint}")
+    if not is_bf16:
+        raise UserError("fp8.recipe needs model.dtype=bfloat16.")
+    if fp8.first_layers_bf16 + fp8.last_layers_bf16 >= model.layers:
+        raise UserError(f"fp8.first_layers_bf16 and fp8.last_layers_bf16 leave none of {model.layers} layers in FP8.")
+    multiple, qkv = 32 if fp8.recipe == "mxfp8" else 16, (model.heads + 2 * model.kv_heads) * model.head_dim
+    for size in (
+        model.hidden,
+        model.heads * model.head_dim // tp,
+        qkv // tp,
+        model.ffn // (1 if model.experts else tp),
+    ):
+        if size % multiple:
+            raise UserError(
+                f"fp8.recipe={fp8.recipe} needs weights whose sides divide by {multiple}, and at parallel.tp={tp} "
+                f"one is {size}. Lower parallel.tp, or set fp8.recipe=null."
+            )

@@ -1,0 +1,125 @@
+"""How a model is split over ranks, and whether it can be. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from megarl.config.schema import ParallelConfig
+from megarl.core.errors import UserError
+from megarl.models.architecture import Architecture
+from megarl.planning.hardware import FP8_TOKEN_MULTIPLE
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    dp: int
+    stage_layers: tuple[int, ...]  # In the model's order; stage n is on pipeline rank n % pp.
+    sequence_parallel: bool
+    shard_multiple: int = 1  # Of the tokens that one rank's matrix products see.
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.cp * self.dp
+
+    @property
+    def vpp(self) -> int:
+        return len(self.stage_layers) // self.pp
+
+    @property
+    def token_multiple(self) -> int:
+        """A packed micro-batch is padded to a multiple of this, so that it splits evenly."""
+        shards = self.cp * (self.tp if self.sequence_parallel else 1)
+        return shards * math.lcm(2 if self.cp > 1 else 1, self.shard_multiple)
+
+    def __str__(self) -> str:
+        sizes = {"tp": self.tp, "pp": self.pp, "vpp": self.vpp, "cp": self.cp, "ep": self.ep}
+        return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size > 1), f"dp {self.dp}"])
+
+
+def plan_layout(
+    config: ParallelConfig, model: Architecture, ranks: int | None, on_gpu: bool, fp8: str | None = None
+) -> Layout:
+    """`ranks` is None where the launcher starts as many as the layout needs."""
+    check_tensor_parallel("parallel.tp", config.tp, model)
+    stage_layers = _stage_layers(config, model.layers)
+    if config.ep > 1 and not model.experts:
+        raise UserError(f"parallel.ep={config.ep} needs a model with experts. Set parallel.ep=1.")
+    if model.experts and model.experts.count % config.ep:
+        choices = [n for n in range(1, model.experts.count + 1) if model.experts.count % n == 0]
+        raise _not_a_choice("parallel.ep", config.ep, f"must divide {model.experts.count} experts", choices)
+    layout = Layout(
+        tp=config.tp,
+        pp=config.pp,
+        cp=config.cp,
+        ep=config.ep,
+        dp=_data_parallel(config, ranks),
+        stage_layers=stage_layers,
+        sequence_parallel=_sequence_parallel(config, model, on_gpu),
+        shard_multiple=FP8_TOKEN_MULTIPLE[fp8],
+    )
+    if (layout.ranks // layout.pp) % layout.ep:
+        raise UserError(
+            f"parallel.ep={config.ep} must divide the {layout.ranks // layout.pp} ranks of a pipeline stage. "
+            f"Use a multiple of {config.pp * math.lcm(config.ep, config.tp * config.cp)} ranks."
+        )
+    return layout
+
+
+def _not_a_choice(key: str, value: int, reason: str, choices: list[int]) -> UserError:
+    closest = min(choices, key=lambda choice: abs(choice - value))
+    return UserError(f"{key}={value} {reason}. Valid: {', '.join(map(str, choices))}; the nearest is {closest}.")
+
+
+def check_tensor_parallel(key: str, tp: int, model: Architecture) -> None:
+    def fits(size: int) -> bool:
+        qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
+        splits = [model.heads, qkv_rows] if model.experts else [model.heads, qkv_rows, model.ffn]
+        return all(n % size == 0 for n in splits) and 0 in (model.kv_heads % size, size % model.kv_heads)
+
+    if not fits(tp):
+        reason = f"cannot split {model.heads} heads, {model.kv_heads} key-value heads and an MLP of {model.ffn}"
+        raise _not_a_choice(key, tp, reason, [n for n in range(1, model.heads + 1) if fits(n)])
+
+
+def _stage_layers(config: ParallelConfig, layers: int) -> tuple[int, ...]:
+    stages = config.pp * config.vpp
+    if config.vpp > 1 and config.pp == 1:
+        raise UserError(f"parallel.vpp={config.vpp} needs a pipeline. Set parallel.pp above 1, or parallel.vpp=1.")
+    if stages > layers:
+        key, most = ("vpp", layers // config.pp) if config.pp <= layers else ("pp", layers)
+        raise UserError(f"{stages} stages are too many for {layers} layers. parallel.{key} can be at most {most}.")
+    # The first and last stages also hold the embedding and the head, so spare layers go to the middle.
+    spare = [*range(1, stages - 1), 0][: layers % stages]
+    even = [layers // stages + (stage in spare) for stage in range(stages)]
+    chosen = config.stage_layers or even
+    if len(chosen) != stages or sum(chosen) != layers:
+        raise UserError(f"parallel.stage_layers must be {stages} counts that add up to {layers}, such as {even}.")
+    return tuple(chosen)
+
+
+def _data_parallel(config: ParallelConfig, ranks: int | None) -> int:
+    replica = config.tp * config.pp * config.cp
+    if ranks is None:
+        return config.ep // math.gcd(config.ep, config.tp * config.cp) if config.dp == "auto" else config.dp
+    if ranks % replica:
+        raise UserError(
+            f"parallel.tp x parallel.pp x parallel.cp is {replica}, which does not divide the {ranks} trainer "
+            f"rank(s). Lower them, or use {max(round(ranks / replica), 1) * replica} ranks."
+        )
+    if config.dp not in ("auto", ranks // replica):
+        raise UserError(f"parallel.dp={config.dp} does not fit {ranks} rank(s). Use {ranks // replica} or auto.")
+    return ranks // replica
+
+
+def _sequence_parallel(config: ParallelConfig, model: Architecture, on_gpu: bool) -> bool:
+    is_needed = config.tp > 1 and model.experts is not None
+    if config.sequence_parallel == "auto":
+        return is_needed or (config.tp > 1 and on_gpu)
+    if config.sequence_parallel and config.tp == 1:
+        raise UserError("parallel.sequence_parallel splits over parallel.tp, which is 1. Set it to auto.")
+    if is_needed and not config.sequence_parallel:
+        raise UserError("Experts under parallel.tp need parallel.sequence_parallel. Set it to auto.")
+    return config.sequence_parallel

@@ -1,0 +1,1 @@
+"""Every runtime patch to a dependency, each with its reason."""

@@ -1,0 +1,43 @@
+"""What differs between CPU ranks and GPU ranks. Call `activate` before anything imports Megatron."""
+
+import ctypes
+import sys
+from typing import Any
+
+import torch
+
+from megarl.platform.megatron_cpu import run_megatron_on_cpu
+from megarl.platform.megatron_gpu import hide_unused_packages
+from megarl.platform.torch_cpu import multiply_on_onednn, suits_onednn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def activate(on_gpu: bool, local_rank: int = 0) -> torch.device:
+    if on_gpu:
+        hide_unused_packages()
+        return torch.device("cuda", local_rank)
+    run_megatron_on_cpu()
+    return torch.device("cpu")
+
+
+def to_device(array: Any, device: torch.device) -> torch.Tensor:
+    """From NumPy. A copy from memory that is not pinned would wait for all of the GPU's queued work."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def tune_cpu(threads: int) -> None:
+    torch.set_num_threads(threads)
+    if suits_onednn(torch.float32):
+        multiply_on_onednn()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc would hand each freed activation back to the kernel, and fault it in again for the next.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_free_memory() -> None:
+    """Give back what `tune_cpu` has glibc keep, before other work needs the room."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

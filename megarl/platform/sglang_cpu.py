@@ -1,0 +1,113 @@
+"""Every runtime patch that unmodified SGLang needs to serve on an ordinary CPU, each with its reason."""
+
+import importlib.machinery
+import importlib.util
+import multiprocessing
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megarl.platform.seeded_sampling import draw
+
+_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # SGLang compiles small functions on first use.
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # It would set up NCCL, which a CUDA build of torch ships.
+    "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # Lifts the limit of one rank for each NUMA node.
+}
+
+
+def prepare(family: str) -> None:
+    """Call before SGLang is imported."""
+    os.environ.update(_ENVIRONMENT)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    _stub_kernels()
+    # SGLang imports Megatron if it can, and Megatron then loads a library that needs a CUDA driver.
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+    # For speed: it would import every model file, and import itself again in each process it spawns.
+    spec = importlib.util.find_spec("sglang")
+    assert spec and spec.origin
+    models = {module.name for module in pkgutil.iter_modules([str(Path(spec.origin).parent / "srt" / "models")])}
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(models - {family}))
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = _do_nothing
+
+    from sglang.srt.arg_groups import choices
+
+    # Seeds are honoured only in deterministic mode, which knows only GPU attention back ends.
+    choices.add_deterministic_attention_backend_choices(["torch_native"])
+    choices.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
+
+
+def run_scheduler(*args: Any, **kwargs: Any) -> Any:
+    """The entry point of the process that holds the model."""
+    from sglang.srt.layers import sampler
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    # Some routes synchronise CUDA whenever torch is a CUDA build.
+    torch.cuda.synchronize = _do_nothing
+    # Deterministic mode's sampler and matrix products are compiled GPU kernels.
+    sampler.multinomial_with_seed = lambda logprobs, seeds, positions: draw(
+        logprobs.exp(), seeds.tolist(), positions.tolist()
+    )
+    ModelRunner.maybe_enable_batch_invariant_mode = _do_nothing
+    # It keeps the stock name, which SGLang checks for to turn off graph capture and Triton.
+    register_attention_backend("torch_native")(_batched_attention)
+    return run_scheduler_process(*args, **kwargs)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _stub_kernels() -> None:
+    """Importing sgl_kernel needs a CUDA driver. Our models call none of it; a call would fail loudly."""
+
+    def lookup(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def unavailable(*args: Any, **kwargs: Any) -> None:
+            raise NotImplementedError(f"sgl_kernel.{name} is not available on a CPU")
+
+        return unavailable
+
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True))
+    vars(module)["__getattr__"] = lookup
+    sys.modules["sgl_kernel"] = module
+
+
+def _batched_attention(runner: Any) -> Any:
+    """For speed: one attention call for each decode step, where stock SGLang makes one for each request."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    class BatchedDecode(TorchNativeAttnBackend):
+        def init_forward_metadata(self, batch: Any) -> None:
+            super().init_forward_metadata(batch)
+            if batch.forward_mode.is_decode():
+                width = int(batch.seq_lens.max())
+                is_live = torch.arange(width) < batch.seq_lens[:, None]
+                slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, :width]
+                self.slots = (slots * is_live).flatten()  # Padding reads the reserved slot 0.
+                self.mask = is_live[:, None, None, :]
+
+        def _run_sdpa_forward_decode(
+            self, query: Any, output: Any, keys: Any, values: Any, *_: Any, scaling: float, **__: Any
+        ) -> Any:
+            rows, _heads, head_dim = query.shape
+            keys, values = (
+                cache.index_select(0, self.slots).to(query.dtype).unflatten(0, (rows, -1)).transpose(1, 2)
+                for cache in (keys, values)
+            )
+            # The query heads that share a key head take the place of the query axis.
+            folded = query.reshape(rows, keys.shape[1], -1, head_dim)
+            result = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, self.mask, scale=scaling)
+            return output.copy_(result.reshape(output.shape))
+
+    return BatchedDecode(runner)

@@ -1,0 +1,78 @@
+"""One reward process, as its owner sees it. It shares no queue or lock with others, so its death harms only itself."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+
+from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.core.errors import UserError
+from megarl.core.records import Score
+from megarl.rewards.processes.messages import encode, receive_reply, receive_value
+
+_LOAD_SECONDS = 600
+_END_SECONDS = 15
+# Not multiprocessing's `spawn`: it would import the user's main script again, and become the start method of the
+# reward's own children, which could then not find the reward file's functions.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.processes.main import main; main(int(sys.argv[1]))"
+)
+
+
+class ProcessDied(Exception):
+    def __init__(self, status: int | None) -> None:
+        how = f"of signal {status - 128}" if status and status > 128 else f"with status {status}"
+        super().__init__(f"the reward process died {how}")
+
+
+class RewardProcess:
+    """It can be started again after it has ended, however that came about."""
+
+    def __init__(self, config: RewardConfig, rise: RiseConfig) -> None:
+        self._config, self._rise = config, rise
+        self._supervisor: subprocess.Popen[bytes] | None = None
+
+    async def ensure_started(self) -> None:
+        """Raises UserError if the reward cannot be loaded, and ProcessDied if the process ends meanwhile."""
+        if self._supervisor:
+            return
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+            # All that the reward starts is killed when this input closes, as it does however this process ends.
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.send(encode((self._config, self._rise)))
+        try:
+            error = await asyncio.wait_for(receive_value(self._reader), _LOAD_SECONDS)
+        except TimeoutError:
+            error = UserError(f"reward.path: {self._config.path} does not load within {_LOAD_SECONDS} s.")
+        except (EOFError, ConnectionError):
+            raise ProcessDied(await self.stop()) from None
+        if error:
+            await self.stop()
+            raise error
+
+    def send(self, message: bytes) -> None:
+        self._writer.write(message)
+
+    async def receive(self) -> tuple[int, str | Score]:
+        """Return the next reply. Raise EOFError or ConnectionError once the process has ended."""
+        return await receive_reply(self._reader)
+
+    async def stop(self) -> int | None:
+        """Returns the process's exit status."""
+        if not (supervisor := self._supervisor):
+            return None
+        assert supervisor.stdin
+        supervisor.stdin.close()
+        self._writer.transport.abort()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(supervisor.wait, _END_SECONDS)
+        self._supervisor = None
+        return supervisor.returncode

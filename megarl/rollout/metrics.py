@@ -1,0 +1,121 @@
+"""The metrics of a rollout or an evaluation, from its scores and lengths."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, mean, pstdev
+from typing import Any
+
+from megarl.core.records import Metrics, Row, Score
+from megarl.rewards.built_in import FLAGS
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One episode, without its tokens."""
+
+    score: Score
+    lengths: list[int]
+    truncated: int
+    source: str = ""
+    kind: str = ""
+    answer: str = ""  # Only of a further group, for the share of its commonest answer.
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, score: Score, rows: Sequence[Row], **labels: Any) -> "Outcome":
+        return cls(score, [len(row.output_ids) for row in rows], sum(row.truncated for row in rows), **labels)
+
+
+def training_metrics(outcomes: Sequence[Outcome]) -> Metrics:
+    own = [outcome for outcome in outcomes if not outcome.kind]
+    scored, rewards = [outcome for outcome in own if outcome.score.reward is not None], _rewards(own)
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": pstdev(rewards) if rewards else float("nan"),
+        "reward/accuracy": _mean([outcome.score.correct for outcome in scored]),
+        "reward/failed": sum(outcome.score.reward is None for outcome in outcomes) / max(len(outcomes), 1),
+        **_failures("reward", outcomes),
+        **_dialogues("agent", own),
+        **_extras(own),
+        **_lengths("rollout", own),
+        **_further("", outcomes),
+    }
+
+
+def evaluation_metrics(outcomes: Sequence[Outcome]) -> Metrics:
+    own = [outcome for outcome in outcomes if not outcome.kind]
+    sources = dict.fromkeys(outcome.source for outcome in own)
+    metrics = _scores("eval", own) | _lengths("eval", own) | _failures("eval", outcomes) | _further("eval/", outcomes)
+    metrics |= _dialogues("eval/agent", own)
+    for source in sources if len(sources) > 1 else ():
+        metrics |= _scores(f"eval/source/{source}", [outcome for outcome in own if outcome.source == source])
+    return metrics
+
+
+def commonest_failure(outcomes: Sequence[Outcome]) -> str:
+    """Return the commonest cause for which episodes failed, or nothing if none did."""
+    troubled = (outcome.score for outcome in outcomes if outcome.score.error or outcome.score.reward is None)
+    causes = Counter(score.error or "the environment gave no reward and no cause" for score in troubled)
+    return max(causes, key=causes.__getitem__, default="")
+
+
+def _scores(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    accuracy = _mean([outcome.score.correct for outcome in outcomes if outcome.score.reward is not None])
+    return {f"{prefix}/accuracy": accuracy, f"{prefix}/reward": _mean(_rewards(outcomes))}
+
+
+def _extras(outcomes: Sequence[Outcome]) -> Metrics:
+    """Return each extra's mean over the episodes that have it, as one that failed for lack of a verdict does."""
+    scores = [outcome.score for outcome in outcomes]
+    metrics: Metrics = {}
+    for name in sorted({name for score in scores for name in score.extras}):
+        if name in FLAGS:  # A built-in reward sets these only where they apply.
+            values = [score.extras.get(name, 0.0) for score in scores if score.reward is not None]
+        else:
+            values = [score.extras[name] for score in scores if name in score.extras]
+        metrics[f"reward/extra/{name}"] = _mean(values)
+    return metrics
+
+
+def _dialogues(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    names = dict.fromkeys(name for outcome in outcomes for name in outcome.counts)
+    means = {name: _mean([outcome.counts.get(name, 0) for outcome in outcomes]) for name in names}
+    if "turns" in means:
+        means["max_turns"] = max(outcome.counts.get("turns", 0) for outcome in outcomes)
+    if means.get("calls"):
+        means["valid_call_rate"] = means.get("valid_calls", 0) / means["calls"]
+    return {f"{prefix}/{name}": value for name, value in means.items()}
+
+
+def _further(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    metrics: Metrics = {}
+    for kind in dict.fromkeys(outcome.kind for outcome in outcomes if outcome.kind):
+        members = [outcome for outcome in outcomes if outcome.kind == kind]
+        commonest = max(Counter(outcome.answer for outcome in members).values())
+        metrics |= _scores(f"{prefix}{kind}", members) | {f"{prefix}{kind}/commonest": commonest / len(members)}
+    return metrics
+
+
+def _rewards(outcomes: Sequence[Outcome]) -> list[float]:
+    return [outcome.score.reward for outcome in outcomes if outcome.score.reward is not None]
+
+
+def _mean(values: Sequence[float]) -> float:
+    try:
+        return fmean(values)
+    except OverflowError:  # The sum is too large for a float. Exact fractions are slow, but hold it.
+        return mean(values)
+    except ValueError:  # No values, or both infinities. It is logged as null.
+        return float("nan")
+
+
+def _failures(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    statuses = [outcome.score.status for outcome in outcomes]
+    return {f"{prefix}/errors": statuses.count("error"), f"{prefix}/timeouts": statuses.count("timeout")}
+
+
+def _lengths(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    lengths = [length for outcome in outcomes for length in outcome.lengths]
+    truncated = sum(outcome.truncated for outcome in outcomes)
+    return {f"{prefix}/length": _mean(lengths), f"{prefix}/truncated": truncated / max(len(lengths), 1)}

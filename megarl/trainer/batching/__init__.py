@@ -1,0 +1,1 @@
+"""Packing rows into prefix trees and micro-batches."""

@@ -1,0 +1,59 @@
+"""Undoing a step that broke off between its updates, so that the step before it can still be saved."""
+
+import torch
+from torch import Tensor
+
+from megarl.planning.hardware import offloads_whole_state
+from megarl.planning.job import Job
+from megarl.planning.memory import GIB, host_bytes
+from megarl.trainer.learner import Learner
+from megarl.trainer.trainer import Trainer
+
+_HOST_SHARE = 0.5  # Unasked, the copy must leave room for the servers, Ray and a save.
+
+
+class Rollback:
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        config, is_shared = job.config, job.placement.is_shared
+        host = host_bytes(config, job.model.architecture, job.layout, is_shared, job.on_gpu)
+        # A CPU rank's own weights, gradients and optimizer are in that memory too.
+        rank_bytes = host["offloaded"] + host["rollback"] * (1 if job.on_gpu else 2.5)
+        needed, available = rank_bytes * job.placement.busiest_node(), min(m.host_bytes for m in job.machines)
+        has_room = config.checkpoint.rollback is True or needed <= _HOST_SHARE * available
+        self._trainer, self._makes_copies = trainer, bool(host["rollback"]) and has_room
+        self._copies: dict[str, list[Tensor]] = {}
+        self.is_possible = self._makes_copies or offloads_whole_state(config, is_shared)
+        self.warning = ""
+        if host["rollback"] and not has_room:
+            self.warning = (
+                f"a step that breaks off between its updates will save nothing: a copy to undo it would bring a node "
+                f"to {needed / GIB:.0f} of {available / GIB:.0f} GiB. checkpoint.rollback=true makes it all the same."
+            )
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        """Call before a step's first update."""
+        for learner in self._trainer.learners if self._makes_copies else ():
+            with learner.optimizer.state_on_device(changes=False):
+                tensors = _trained_tensors(learner)
+                if learner.name not in self._copies:
+                    self._copies[learner.name] = [torch.empty_like(tensor, device="cpu") for tensor in tensors]
+                for copy, tensor in zip(self._copies[learner.name], tensors, strict=True):
+                    copy.copy_(tensor)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Bring back the weights and the optimizers' tensors. The run saves them and ends."""
+        if not self._makes_copies:  # The host still holds what was offloaded while the servers sampled.
+            for offloaded in (self._trainer.state, self._trainer.weights):
+                offloaded.offload(changed=False)
+                offloaded.reload()
+            return
+        for learner in self._trainer.learners:
+            with learner.optimizer.state_on_device(changes=True):
+                for tensor, copy in zip(_trained_tensors(learner), self._copies[learner.name], strict=True):
+                    tensor.copy_(copy)
+
+
+def _trained_tensors(learner: Learner) -> list[Tensor]:
+    return [*(parameter for _, parameter in learner.model.parameters()), *learner.optimizer.state_tensors()]

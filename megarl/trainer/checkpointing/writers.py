@@ -1,0 +1,67 @@
+"""Folders that all ranks write together, and that appear whole or not at all."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megarl.checkpoint.hf_files import Shard, finish_shards, write_shards
+from megarl.core.errors import MegarlError, RunError
+from megarl.core.files import explain_write_error, partial_path, publish, remove_folder
+from megarl.models.megatron_model import Model
+from megarl.planning.job import Job
+from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero
+from megarl.weight_sync.gather import is_stage_lead, stage_tensors
+
+
+@contextmanager
+def shared_folder(path: Path) -> Iterator[Path]:
+    """A new folder that replaces `path` when the block ends. Any failure removes it; a failed write is a RunError."""
+    partial = partial_path(path)
+
+    def finish() -> None:
+        remove_folder(path)
+        publish(partial, path)
+
+    try:
+        run_on_rank_zero(lambda: partial.mkdir(parents=True))
+        yield partial
+        run_on_rank_zero(finish)
+    except (CheckpointException, MegarlError) as error:  # Every rank has it, and has stopped writing.
+        run_on_rank_zero(lambda: shutil.rmtree(partial, ignore_errors=True))
+        causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+        raise RunError(f"{explain_write_error(path, causes[0])} Earlier checkpoints are untouched.") from error
+    except BaseException:  # The other ranks may not have it, so none is waited for.
+        if is_lead():
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def keep_companions(job: Job) -> None:
+    """Copy the model's config and tokenizer into the run's folder, so that the run no longer needs model.path."""
+    with shared_folder(job.folder.model_files) as folder:
+        run_on_rank_zero(lambda: job.model.copy_companions(folder, None))
+
+
+def copy_companions(job: Job, destination: Path) -> None:
+    run_on_rank_zero(lambda: job.model.without_weights(job.folder.model_files).copy_companions(destination, job.dtype))
+
+
+def export_hf(job: Job, policy: Model, path: Path) -> None:
+    """Write the policy as a Hugging Face folder. Each stage's lead writes its own shards."""
+
+    def write(folder: Path) -> list[Shard]:
+        tensors = stage_tensors(policy)
+        try:
+            return write_shards(folder, tensors, dist.get_rank()) if is_stage_lead() else []
+        finally:
+            deque(tensors, maxlen=0)  # Every rank takes part to the end, also after a failed write.
+
+    with shared_folder(path) as folder:
+        shards = [shard for written in gather_all(run_on_all_ranks(lambda: write(folder))) for shard in written]
+        run_on_rank_zero(lambda: finish_shards(folder, shards))
+        copy_companions(job, folder)

@@ -1,0 +1,450 @@
+"""One contract for both engines. SGLang is the real server."""
+
+import asyncio
+import copy
+import os
+import re
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from threading import Thread
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from megarl.checkpoint.model_folder import open_model
+from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.core.errors import RunError, ServerLost, UserError
+from megarl.core.records import Problem, Row, Sampling, Score, Task, TensorSpec
+from megarl.engines.interface import EngineSettings
+from megarl.engines.local.engine import LocalEngine
+from megarl.engines.ports import first_ephemeral_port, free_ports
+from megarl.engines.sglang.engine import SglangEngine
+from megarl.engines.sglang.leftovers import Leftovers
+from megarl.engines.sglang.server import ServerProcess, server_flags
+from megarl.engines.weight_group import WeightGroupHost, broadcast
+from megarl.envs.environment import Environment
+from megarl.rewards.scorer import open_scorer
+from megarl.weight_sync.verification import verify_push
+from tests.support import oracle
+from tests.support.tiny import EOS, make_tokenizer
+
+pytestmark = pytest.mark.xdist_group("engines")
+PROMPT = np.arange(10, 50, dtype=np.int32)
+
+
+def settings_for(model, folder):
+    ports = tuple(free_ports(2))
+    return EngineSettings(
+        open_model(model, ""), "float32", (), 1, 1024, 16, True, 0, folder / "log", ports, 600, {}, True
+    )
+
+
+class Harness:
+    """An engine on an event loop of its own, beside the transformers model that it must match."""
+
+    def __init__(self, engine, model):
+        self.engine, self.model, self.loop = (
+            engine,
+            oracle.load_hf(model).requires_grad_(False),
+            asyncio.new_event_loop(),
+        )
+        Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def submit(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def call(self, method, *arguments):
+        return self.submit(getattr(self.engine, method)(*arguments)).result()
+
+    def connect(self):
+        host = WeightGroupHost("test", 2, on_gpu=False)
+        joined = self.submit(self.engine.join_group(host.address, 1))
+        self.group = host.join()
+        joined.result()
+
+    def sample(self, sampling, seeds, prompts=(PROMPT,)):
+        async def run():
+            return await asyncio.gather(*(self.engine.generate(p, sampling, s) for p in prompts for s in seeds))
+
+        return self.submit(run())
+
+    def change_weights(self):
+        for parameter in self.model.parameters():
+            parameter.mul_(1 + 0.2 * torch.randn_like(parameter))
+
+    def push(self, rename=lambda name: name, version=1):
+        weights = list(self.model.named_parameters())
+        self.call("begin_update")
+        for bucket in (weights[:5], weights[5:]):
+            specs = [TensorSpec(rename(name), tuple(tensor.shape), "float32") for name, tensor in bucket]
+            received = self.submit(self.engine.receive("test", specs, version))
+            broadcast(self.group, torch.cat([tensor.flatten() for _, tensor in bucket]).view(torch.uint8))
+            received.result()
+        self.call("end_update")
+
+    def gap(self, rows, temperature=1.0):
+        expected = [
+            oracle.score(self.model, r.prompt_ids.tolist(), r.output_ids.tolist(), temperature)[0] for r in rows
+        ]
+        return np.abs(np.concatenate(expected) - np.concatenate([row.logprobs for row in rows])).max()
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    """Every proxy variable points at this socket, which accepts nothing and so keeps each attempt queued."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
+        for name in ("http_proxy", "all_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            patch.setenv(name, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.delenv(name, raising=False)
+        listener.setblocking(False)
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def engines(tiny, tmp_path_factory, proxy):
+    model, started = tiny("qwen3", max_position_embeddings=1024), {}
+    try:
+        for name, kind in (("local", LocalEngine), ("sglang", SglangEngine)):
+            started[name] = Harness(kind(settings_for(model, tmp_path_factory.mktemp(name))), model)
+            started[name].call("start")
+            started[name].connect()
+        yield started
+    finally:
+        for harness in started.values():
+            harness.call("stop")
+
+
+@pytest.fixture(params=["local", "sglang"])
+def harness(request, engines):
+    return engines[request.param]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(12), Sampling(12, 0.6, top_p=0.8), Sampling(12, 1.3, top_k=5)])
+def test_logprobs_are_after_temperature_and_before_truncation(harness, sampling):
+    """As the trainer's are, so that the ratio is 1 before any update."""
+    rows = harness.sample(sampling, range(4), [PROMPT, PROMPT[:1], PROMPT[3:20]]).result()
+    assert harness.gap(rows, sampling.temperature) < 1e-4
+    assert len({tuple(row.output_ids) for row in rows}) == len(rows)
+    for row in rows:
+        logits = harness.model(torch.tensor(row.input_ids)[None].long()).logits[0, len(row.prompt_ids) - 1 :]
+        probabilities = (logits / sampling.temperature).softmax(-1)
+        likelier = probabilities > probabilities[range(12), row.output_ids][:, None] + 1e-6
+        assert (probabilities * likelier).sum(-1).max() <= sampling.top_p
+        assert likelier.sum(-1).max() < (sampling.top_k or np.inf)
+
+
+def test_greedy_equals_transformers(harness):
+    (row,) = harness.sample(Sampling(10, temperature=0), [1]).result()
+    expected = harness.model.generate(
+        torch.tensor(PROMPT)[None].long(), do_sample=False, min_new_tokens=10, max_new_tokens=10
+    )
+    assert row.output_ids.tolist() == expected[0, len(PROMPT) :].tolist()
+
+
+def test_a_seed_decides_a_sample_whatever_it_is_batched_with(harness):
+    run_on_all_ranks = harness.sample(Sampling(10), range(20)).result()  # More than the engine runs at once.
+    (alone,) = harness.sample(Sampling(10), [18]).result()
+    assert alone.output_ids.tolist() == run_on_all_ranks[18].output_ids.tolist()
+
+
+def test_both_engines_draw_the_same_tokens(engines):
+    engines["local"].model.load_state_dict(engines["sglang"].model.state_dict())
+    engines["local"].push()
+    local, sglang = (harness.sample(Sampling(10, 0.8), range(4)).result() for harness in engines.values())
+    assert [row.output_ids.tolist() for row in local] == [row.output_ids.tolist() for row in sglang]
+
+
+def test_a_stop_token_ends_the_row_and_is_part_of_it(harness):
+    stops = tuple(range(0, 260, 12))
+    rows = harness.sample(Sampling(10, stop_ids=stops), range(8), [PROMPT, PROMPT[5:]]).result()
+    assert {row.truncated for row in rows} == {True, False}
+    for row in rows:
+        assert not np.isin(row.output_ids[:-1], stops).any()
+        assert len(row.output_ids) == 10 if row.truncated else row.output_ids[-1] in stops
+    assert harness.gap(rows) < 1e-4
+
+
+def test_a_stop_string_of_several_tokens_ends_the_row_and_is_part_of_it(harness):
+    tokenizer = make_tokenizer()
+    ids = harness.sample(Sampling(200), [3]).result()[0].output_ids.tolist()
+    end = next(n for n in range(5, 200) if max(ids[n - 2 : n]) < 94)  # Two printable characters.
+    (row,) = harness.sample(Sampling(200, stop_strings=(tokenizer.decode(ids[end - 2 : end]),)), [3]).result()
+    assert row.output_ids.tolist() == ids[:end] and not row.truncated and harness.gap([row]) < 1e-4
+
+
+@pytest.mark.full
+def test_a_stop_string_ends_the_row_when_it_is_spelled_in_more_tokens_than_usual(tiny, tmp_path):
+    """The string is one token, which the model never samples."""
+    model = shutil.copytree(tiny("qwen3", max_position_embeddings=1024), tmp_path / "model")
+
+    async def sample(kind, sampling):
+        engine = kind(settings_for(model, tmp_path))
+        try:
+            await engine.start()
+            return await engine.generate(PROMPT, sampling, 3)
+        finally:
+            await engine.stop()
+
+    tokenizer, ids = make_tokenizer(), asyncio.run(sample(LocalEngine, Sampling(200))).output_ids.tolist()
+    end = next(n for n in range(3, 200) if max(ids[n - 3 : n]) < 94)  # Three printable characters.
+    tokenizer.add_tokens([stop := tokenizer.decode(ids[end - 3 : end])])
+    tokenizer.save_pretrained(model)
+    for kind in (LocalEngine, SglangEngine):
+        row = asyncio.run(sample(kind, Sampling(200, stop_strings=(stop,))))
+        assert row.output_ids.tolist() == ids[:end] and not row.truncated
+
+
+def test_only_the_stop_ids_that_are_asked_for_end_a_row(harness):
+    rows = harness.sample(Sampling(60), range(16)).result()
+    seed, ids = next((n, row.output_ids.tolist()) for n, row in enumerate(rows) if EOS in row.output_ids[:-1])
+    unused = next(number for number in range(200) if number not in ids)
+    for length in (60, ids.index(EOS) + 1):
+        (row,) = harness.sample(Sampling(length, stop_ids=(unused,)), [seed]).result()
+        assert row.output_ids.tolist() == ids[:length] and row.truncated and harness.gap([row]) < 1e-4
+
+
+def test_prompts_that_begin_alike_or_contain_each_other(harness):
+    prompts = [PROMPT, PROMPT[:7], np.append(PROMPT[:20], PROMPT[:9]), np.append(PROMPT, PROMPT).astype(np.int32)]
+    assert harness.gap(harness.sample(Sampling(4), range(2), prompts).result()) < 1e-4
+
+
+def test_pitfall_4_a_turn_that_is_given_up_and_asked_again_has_only_its_own_logprobs(harness):
+    abandoned = harness.sample(Sampling(900), [5])
+    time.sleep(0.1)
+    assert abandoned.cancel()
+    harness.change_weights()
+    harness.push()
+    (row,) = harness.sample(Sampling(20), [5]).result()
+    assert len(row.output_ids) == len(row.logprobs) == 20 and harness.gap([row]) < 1e-4
+
+
+def test_a_real_server_as_the_judge(engines, monkeypatch):
+    server = engines["sglang"].engine.server
+    monkeypatch.setenv("JUDGE_API_KEY", server.key)
+
+    async def ask():
+        url = f"{server.url}/v1/chat/completions"
+        async with open_scorer(RewardConfig(name="judge", judge_url=url, judge_max_tokens=8), RiseConfig()) as judge:
+            return await judge.score(Problem("Capital of France?", "Paris", "s"), "<answer>Paris</answer>")
+
+    with pytest.raises(UserError, match=r"cut off before its verdict|no clear verdict"):  # A random model gives none.
+        asyncio.run(ask())
+
+
+def test_a_row_can_fill_the_models_context(harness):
+    (row,) = harness.sample(Sampling(2), [0], [np.arange(1022, dtype=np.int32) % 200]).result()
+    assert len(row.output_ids) == 2 and harness.gap([row]) < 1e-4
+
+
+def test_no_request_meets_the_old_weights_cache(harness):
+    harness.call("prefill", PROMPT)
+    before = harness.sample(Sampling(6), range(3)).result()
+    harness.change_weights()
+    harness.push()
+    assert harness.gap(harness.sample(Sampling(6), range(3)).result()) < 1e-4 < 0.05 < harness.gap(before)
+
+
+def test_an_update_under_load_completes(harness):
+    running = harness.sample(Sampling(300), range(12))
+    time.sleep(0.05)
+    assert not running.done()
+    harness.change_weights()
+    harness.push()
+    assert [len(row.output_ids) for row in running.result()] == [300] * 12
+    assert harness.gap(harness.sample(Sampling(6), range(3)).result()) < 1e-4
+
+
+def test_a_name_that_the_server_silently_skips_is_caught(engines):
+    harness = engines["sglang"]
+
+    def each_server(method):
+        return [harness.call(method)]
+
+    with pytest.raises(RunError, match=r"1 of the servers' tensors.*model\.layers\.2\.self_attn\.k_norm\.weight"):
+        verify_push(
+            each_server, lambda: harness.push(lambda name: name.replace("2.self_attn.k_norm", "2.self_attn.kn"))
+        )
+    harness.push()
+    verify_push(each_server, harness.push)
+
+
+def test_a_group_finds_its_prompt_cached(engines):
+    harness, prompt = engines["sglang"], np.arange(200, 100, -1, dtype=np.int32)
+    harness.call("prefill", prompt)
+    body = {"input_ids": [prompt.tolist()] * 3, "sampling_params": {"max_new_tokens": 1}}
+    replies = harness.submit(harness.engine.post("generate", **body)).result()
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [99] * 3
+
+
+def test_a_proxy_sees_no_call_to_our_own_servers(engines, proxy):
+    assert "http_proxy" in os.environ
+    assert len(engines["sglang"].sample(Sampling(2), [0]).result()) == 1
+    with pytest.raises(BlockingIOError):
+        proxy.accept()
+
+
+def test_ports_are_explicit_distinct_and_not_ephemeral(tiny, tmp_path):
+    (taken,) = free_ports(1)
+    with socket.create_server(("127.0.0.1", taken)):
+        ports = free_ports(128, start=taken)
+    assert len(set(ports)) == 128 and taken not in ports and max(ports) < first_ephemeral_port()
+    flags = server_flags(replace(settings_for(tiny(), tmp_path), ports=tuple(ports[:2])))
+    assert [flags["port"], flags["nccl_port"]] == ports[:2]
+
+
+@pytest.mark.full
+def test_a_server_that_cannot_start_says_why(tiny, tmp_path):
+    engine = SglangEngine(replace(settings_for(tiny(), tmp_path), server_args={"no_such_flag": 1}))
+    with pytest.raises(UserError, match=r"rollout.server_args: .*--no-such-flag"):
+        asyncio.run(engine.start())
+
+
+def test_sampled_ids_are_kept_even_where_the_tokenizer_would_split_differently():
+    tokenizer = make_tokenizer()
+    split = np.array(tokenizer.convert_tokens_to_ids(["a", "b"]))
+    assert len(tokenizer.encode("ab")) == 1
+
+    class Scripted:
+        async def generate(self, prompt_ids, sampling, seed):
+            return Row(prompt_ids, split)
+
+        async def score(self, problem, response, context):
+            return Score(float(response == "ab"))
+
+    task = Task(Problem("q", "a", "s"), PROMPT, 0, 1, Sampling(2), 0)
+    (group,) = asyncio.run(Environment(Config(), tokenizer, Scripted(), 512).run(task, Scripted()))
+    assert group.rows[0].output_ids.tolist() == split.tolist() and group.episodes[0].score.reward == 1
+
+
+def test_each_token_has_the_logprob_of_the_version_that_it_is_labelled_with(harness):
+    harness.push(version=1)
+    models, running = {1: copy.deepcopy(harness.model)}, harness.sample(Sampling(700), range(6), [PROMPT, PROMPT[9:]])
+    for version in (2, 3):
+        harness.change_weights()
+        models[version] = copy.deepcopy(harness.model)
+        harness.sample(Sampling(2), [0], [PROMPT[:5]]).result() if isinstance(
+            harness.engine, SglangEngine
+        ) else time.sleep(0.2)
+        harness.push(version=version)
+    rows = running.result()
+    assert any(set(row.versions) == {1, 2, 3} for row in rows)
+    for row in rows:
+        scores = {v: oracle.score(m, row.prompt_ids.tolist(), row.output_ids.tolist())[0] for v, m in models.items()}
+        expected = np.array([scores[version][n] for n, version in enumerate(row.versions)])
+        assert len(row.output_ids) == 700 and np.abs(expected - row.logprobs).max() < 2e-4
+
+
+def test_the_server_refuses_a_weight_update_without_its_key_and_never_shows_it(engines):
+    engine = engines["sglang"].engine
+    for route in ("begin_weight_update", "update_weights_from_tensor", "generate"):
+        assert httpx.post(f"{engine.server.url}/{route}", json={}, trust_env=False).status_code == 401
+    shown = [word for child in psutil.Process().children(recursive=True) for word in child.cmdline()]
+    assert "api_key" in (log := engine._settings.log.read_text()) and engine.server.key not in " ".join([log, *shown])
+
+
+@contextmanager
+def no_file_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_running_out_of_file_descriptors_is_not_taken_for_a_lost_server(engines, monkeypatch):
+    harness = engines["sglang"]
+    server = harness.engine.server
+    with no_file_descriptors():
+        waiting = harness.sample(Sampling(3), [0])
+        harness.submit(asyncio.sleep(0.1)).result()  # It is under way, with the long patience.
+        monkeypatch.setattr(server, "_settings", replace(server._settings, hang_seconds=2))
+        watch = harness.submit(server._watch_for_a_hang())
+        error = harness.submit(server.post("flush_cache")).exception()
+        assert not watch.done() and watch.cancel()
+    assert type(error) is RunError and "Too many open files. Raise `ulimit -Hn`" in str(error)
+    assert not server.lost.done() and waiting.exception() is None
+
+
+def shared_memory_of(server):
+    """Return the files in /dev/shm that its processes have mapped."""
+    first = psutil.Process(server.process._process.pid)
+    maps = "".join(
+        Path(f"/proc/{process.pid}/maps").read_text() for process in [first, *first.children(recursive=True)]
+    )
+    return {Path(name) for name in re.findall(r"/dev/shm/\S+", maps)}
+
+
+def test_a_server_that_is_ready_has_no_file_in_shared_memory_to_leave_behind(engines):
+    files = shared_memory_of(engines["sglang"].engine.server)
+    assert any(file.name.startswith("sglang_loads_") for file in files) and not any(map(Path.exists, files))
+
+
+@pytest.mark.full
+def test_a_split_server_that_is_killed_leaves_nothing(tiny, tmp_path):
+    async def run():
+        engine = SglangEngine(replace(settings_for(tiny(), tmp_path), tp=2))
+        try:
+            await engine.start()
+            folder = Path(psutil.Process(engine.server.process._process.pid).environ()["TMPDIR"])
+            assert (await engine.generate(PROMPT, Sampling(2), 0)).output_ids.size == 2 and folder.exists()
+            files = shared_memory_of(engine.server)
+            assert isinstance(await engine.server.lose("was killed"), ServerLost)
+            assert any(file.name.startswith("sgl_shm_") for file in files)
+            assert not any(map(Path.exists, [folder, *files]))
+        finally:
+            await engine.stop()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_a_servers_temp_folder_goes_with_it(end, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("long" * 20)))
+    process = ServerProcess(settings_for(tiny(), tmp_path), "key")
+    folder = Path(psutil.Process(process._process.pid).environ()["TMPDIR"])
+    was_there = folder.is_dir()
+    getattr(process, end)()
+    assert was_there and not folder.exists() and len(str(folder)) < 70, "its sockets' paths must fit"
+
+
+HOLDER = """
+import mmap, multiprocessing.resource_tracker, os, sys
+multiprocessing.resource_tracker.register = lambda *_: None  # The tracker is killed with a server's other processes.
+lock, held = multiprocessing.get_context("spawn").Lock(), []
+print("/dev/shm/sem." + lock._semlock.name[1:], end=" ")
+for name in (f"/dev/shm/sgl_shm_mq_{os.getpid()}_0", f"/dev/shm/torch_{os.getpid()}_0"):
+    os.ftruncate(file := os.open(name, os.O_CREAT | os.O_RDWR), 8)
+    held.append(mmap.mmap(file, 8))
+    print(name, end=" ")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_server_that_dies_as_it_starts_loses_its_own_shared_memory_and_no_other(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
+    ours, other = (subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) for _ in range(2))
+    files = [Path(name) for process in (ours, other) for name in process.stdout.readline().split()]
+    leftovers = Leftovers(ours.pid, tmp_path)
+    leftovers.note_shared_memory()
+    for process in (ours, other):
+        process.kill()
+        process.communicate()
+    leftovers.remove()
+    left = [file.exists() for file in files]
+    for file in files:
+        file.unlink(missing_ok=True)
+    assert left == [False, False, True, True, True, True], "the third stands for a file of the trainer's"

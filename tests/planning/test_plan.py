@@ -1,0 +1,120 @@
+"""`megarl plan` against transformers' parameter counts and what real ranks allocate."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megarl.checkpoint.model_folder import open_architecture
+from megarl.config.load import load_any_config
+from megarl.core.errors import UserError
+from megarl.launch.preflight import prepare_job
+from megarl.planning.fit import check_memory
+from megarl.planning.layout import plan_layout
+from megarl.planning.memory import state_bytes
+from megarl.planning.plan import planned_machine
+from tests.support.commands import ROOT, megarl
+from tests.support.equality import replay_config
+from tests.support.ranks import run_ranks
+
+GPU_RECIPES = [
+    path.stem for path in sorted(ROOT.glob("conf/*.yaml")) if not path.stem.endswith(("_cpu", "quickstart", "smollm2"))
+]
+WITHOUT_TORCH = ("-c", "import sys; sys.modules.update(torch=None); from megarl.cli.main import main; main()")
+
+
+def published_gpus(recipe):
+    """On each node."""
+    return 2 if recipe.startswith("deep") else 4 if "policy" in recipe else 8
+
+
+def plan(recipe, *arguments):
+    return json.loads(megarl("plan", f"conf/{recipe}.yaml", *arguments, "--json", program=WITHOUT_TORCH))
+
+
+def test_parameters_are_counted_exactly(sample_data):
+    folders = sorted((sample_data / "models").iterdir())
+    assert len(folders) >= 6
+    for folder in folders:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        assert plan("grpo_qwen2_5_7b", f"model.path={folder}")["parameters"] == model.num_parameters()
+
+
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_every_gpu_recipe_fits(recipe, sample_data, monkeypatch):
+    from megarl.planning.plan import plan
+
+    monkeypatch.setenv("JUDGE_URL", "http://judge/")
+    config = load_any_config(ROOT / f"conf/{recipe}.yaml", [])
+    model = open_architecture(str(sample_data / "models" / config.model.path.split("/")[1]), "")
+    result = plan(config, model, "H100", published_gpus(recipe))
+    assert result["fits"] and result["advised"], result.get("problem") or result["memory"]
+
+
+def test_it_exits_0_and_says_so_when_nothing_fits(tiny, tmp_path):
+    shape = json.loads((tiny("qwen2") / "config.json").read_text()) | {"hidden_size": 2**14, "intermediate_size": 2**18}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    result = plan("quickstart", f"model.path={tmp_path}", "--gpus=1")
+    assert (result["fits"], result["layouts"], result["advised"]) == (False, [], None)
+    shutil.copy(tiny() / "config.json", tmp_path)
+    assert "activations estimate" in megarl("plan", "conf/quickstart.yaml", f"model.path={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "gib", "message"),
+    [
+        ([], 100, "offloaded state needs 99 GiB"),
+        ([], 200, "with 99 GiB that are offloaded, would need 184 GiB.*fixed_layout"),
+        (["train.offload_optimizer=true", "checkpoint.rollback=true"], 240, "199 GiB.*checkpoint.rollback=false"),
+    ],
+)
+def test_the_host_must_hold_what_is_offloaded_and_what_comes_on_top(settings, gib, message, sample_data):
+    config = load_any_config(ROOT / "conf/acpo_offpolicy.yaml", settings)
+    model, machine = open_architecture(str(sample_data / "models/Qwen2.5-7B"), ""), planned_machine("H100", 4)
+    arguments = config, model, plan_layout(config.parallel, model, 4, on_gpu=True)
+    with pytest.raises(UserError, match=message):
+        check_memory(*arguments, replace(machine, host_bytes=gib * 2**30), 4)
+    check_memory(*arguments, replace(machine, host_bytes=250 * 2**30), 4)
+
+
+def test_uneven_routing_is_an_allowance_of_its_own(sample_data):
+    result = plan("grpo_qwen3_30b_a3b", f"model.path={sample_data}/models/Qwen3-30B-A3B", "train.recompute=none")
+    update = result["memory"]["update"]
+    assert update.pop("uneven_routing_estimate") > 0 and update.pop("runtime_estimate") > 0
+    assert sum(update.values()) == result["trainer_bytes"]
+
+
+def allocated_and_planned(config):
+    from datetime import timedelta
+
+    from megatron.core import parallel_state
+
+    from megarl.models.megatron_model import initialize_groups
+    from megarl.trainer.trainer import Trainer
+
+    job = prepare_job(config, ranks=2)
+    initialize_groups(job.layout, timedelta(minutes=3))
+    policy = Trainer(job, torch.device("cpu")).policy
+    parts = {
+        "weights": [parameter for chunk in policy.model.chunks for parameter in chunk.parameters()],
+        "gradients": policy.optimizer.gradients,
+        "optimizer": policy.optimizer.resident,
+    }
+    planned = state_bytes(
+        job.model.architecture, job.layout, job.dtype, parallel_state.get_pipeline_model_parallel_rank()
+    )
+    return {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in parts.items()}, planned
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("family", "split"), [("qwen2", "tp"), ("llama", "pp"), ("qwen3_moe", "ep")])
+def test_planned_bytes_equal_those_that_ranks_allocate(family, split, dtype, tiny, tmp_path):
+    config = replay_config(tmp_path, tiny(family), {f"parallel.{split}": 2, "model.dtype": dtype})
+    results = run_ranks(2, allocated_and_planned, config)
+    if split == "ep":  # Replicas divide a padded buffer, so only the sum of their optimizers is exact.
+        assert len({sum(result[side].pop("optimizer") for result in results) for side in (0, 1)}) == 1
+    assert all(allocated == planned for allocated, planned in results)

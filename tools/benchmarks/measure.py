@@ -1,0 +1,64 @@
+"""Running a command while watching the memory of all its processes."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from megarl.core.records import Metrics
+from megarl.tracking.metrics import MetricsFile
+
+ROOT = Path(__file__).resolve().parents[2]
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+
+
+def proportional_bytes(process: psutil.Process) -> int:
+    """Of the process and its descendants, with shared pages counted once."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    """Memory that no file backs, and that the kernel therefore cannot take back."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def measure(
+    command: Sequence[object], log: Path, memory: Callable[[psutil.Process], int] | None = None, every: float = 1
+) -> Measured:
+    started, peak = time.monotonic(), 0
+    with log.open("w") as file:
+        process = psutil.Popen([str(word) for word in command], cwd=ROOT, stdout=file, stderr=subprocess.STDOUT)
+        while (status := process.poll()) is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, memory(process) if memory else 0)
+            time.sleep(every)
+    if status:
+        raise SystemExit(f"{command} failed:\n{log.read_text()[-3000:]}")
+    return Measured(time.monotonic() - started, peak)
+
+
+def train(config: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -> tuple[list[Metrics], float]:
+    """A CPU run's metrics, and the seconds from its command to the start of its first rollout."""
+    (folder / "conf.yaml").write_text(yaml.safe_dump(config))
+    fixed, started = [f"run.dir={folder}/run", "cluster.gpus_per_node=0", "checkpoint.final=false"], time.time()
+    measure([sys.executable, "-m", "megarl", "train", folder / "conf.yaml", *fixed, *overrides], folder / "log")
+    # The run writes its config once all is loaded and the first push is verified.
+    return MetricsFile(folder / "run/metrics.jsonl").read(), (folder / "run/config.yaml").stat().st_mtime - started

@@ -1,0 +1,143 @@
+"""The update alone, on a random model. It needs only torch, transformers, megatron-core and OmegaConf.
+
+On a CPU: 8-turn episodes on SmolLM2-135M's shape. On a GPU: Qwen3-0.6B's, with micro-batches of 16,384 tokens.
+As a program, it prints each variant's figures as a line of JSON: python tools/benchmarks/trainer.py [--steps N] [--cpu]
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megarl.config.load import load_config
+from megarl.core.system.stop import StopRequest
+from megarl.launch.preflight import prepare_job
+from megarl.launch.rank import join_ranks, run_rank
+from tools.benchmarks.figures import ratio, spread
+
+_SHAPE = (
+    "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: tuple[Any, ...]
+    groups: int
+    samples: int
+    turns: int
+    tokens: tuple[int, int, int]  # Of the prompt, a response and an observation.
+    max_tokens: int
+    on_gpu: bool
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        rng = np.random.default_rng(0)
+
+        def draw(part: int) -> list[int]:
+            return [int(token) for token in rng.integers(self.shape[1], size=self.tokens[part])]
+
+        for group in range(self.groups):
+            prompt = draw(0)
+            for episode in range(self.samples):
+                history, labels = prompt, {"group": group, "episode": episode, "reward": rng.random()}
+                for output in (draw(1) for _ in range(self.turns)):
+                    yield labels | {"prompt_ids": history, "output_ids": output}
+                    history = history + output + draw(2)
+
+
+EPISODES = Workload(("llama", 49152, 576, 1536, 30, 9, 3, 64), 1, 2, 8, (128, 16, 48), 1280, on_gpu=False)
+QWEN3 = Workload(("qwen3", 151936, 1024, 3072, 28, 16, 8, 128), 8, 8, 1, (1024, 1024, 0), 16384, on_gpu=True)
+
+
+def measure_all(steps: int) -> Iterator[str]:
+    times = {}
+    for result in measure_variants(QWEN3 if torch.cuda.is_available() else EPISODES, steps):
+        if "error" in result:
+            raise SystemExit(f"{result['variant']}: {result['error']}")
+        seconds = times[result["variant"]] = result["seconds"]
+        rates = [result["row_tokens"] / each for each in seconds]
+        yield f"{result['variant']}: {spread(seconds, '.2f')} s, {spread(rates, ',.0f')} row tokens a second"
+    yield f"sharing: {ratio(times['megarl, not sharing'], times['megarl, sharing'])}"
+
+
+def measure_variants(work: Workload, steps: int) -> Iterator[dict[str, Any]]:
+    """Each runs in a process of its own, and one that fails does not stop the next."""
+    rows, warm_up = list(work.rows()), int(work.on_gpu)  # A GPU's first step compiles.
+    tokens = sum(len(row["prompt_ids"]) + len(row["output_ids"]) for row in rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        config = AutoConfig.for_model(**dict(zip(_SHAPE, work.shape, strict=True)), tie_word_embeddings=True)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+        for step in range(1, warm_up + steps + 1):
+            (folder / f"step-{step:06d}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        variants = {
+            "megarl, sharing": partial(_megarl, folder, work, True),
+            "megarl, not sharing": partial(_megarl, folder, work, False),
+            "transformers": partial(_transformers, folder, work, warm_up + steps),
+        }
+        for name, variant in variants.items():
+            try:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    by_step = pool.submit(variant).result()
+                figures: dict[str, Any] = {key: values[warm_up:] for key, values in by_step.items()}
+            except Exception:
+                figures = {"error": traceback.format_exc()}
+            yield {"variant": name, "row_tokens": tokens, **figures}
+
+
+def _megarl(folder: Path, work: Workload, share: bool) -> dict[str, list[float]]:
+    (run := folder / f"run-{share}").mkdir()
+    (run / "conf.yaml").touch()
+    settings = [f"model.path={folder}/model", f"rollout.replay={folder}", f"run.dir={run}", "checkpoint.final=false"]
+    settings += [f"train.max_tokens={work.max_tokens}", f"train.share_prefixes={share}"]
+    job = prepare_job(load_config(run / "conf.yaml", [*settings, f"cluster.gpus_per_node={int(work.on_gpu)}"]))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    join_ranks(work.on_gpu, 0, 10, init_method=f"file://{run}/store", rank=0, world_size=1)
+    run_rank(job, 0, None, StopRequest(), lambda _: None)
+    lines, names = job.folder.metrics.read(), {"seconds": "time/update", "mfu": "speed/mfu", "gib": "memory/peak_gib"}
+    return {name: [line[metric] for line in lines] for name, metric in names.items() if metric in lines[0]}
+
+
+def _transformers(folder: Path, work: Workload, steps: int) -> dict[str, list[float]]:
+    """Float32 weights under autocast on a GPU, with rows of equal length batched, so that nothing is padded."""
+    device, seconds, by_length = "cuda" if work.on_gpu else "cpu", [], dict[int, list[list[int]]]()
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32).to(device)
+    adam, new = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), work.tokens[1]
+    for ids in (row["prompt_ids"] + row["output_ids"] for row in work.rows()):
+        by_length.setdefault(len(ids), []).append(ids)
+    batches = [b for n, rows in by_length.items() for b in torch.tensor(rows).to(device).split(work.max_tokens // n)]
+    for _ in range(steps):
+        started = time.perf_counter()
+        for batch in batches:
+            with torch.autocast(device, torch.bfloat16, enabled=work.on_gpu):
+                logits = model(batch[:, :-1], logits_to_keep=new, use_cache=False).logits
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, -new:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+        adam.zero_grad()
+        next(model.parameters())[0, 0].item()  # Waits for a GPU.
+        seconds.append(time.perf_counter() - started)
+    return {"seconds": seconds}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=2, help="timed steps of each variant")
+    parser.add_argument("--cpu", action="store_true", help="run the CPU's workload")
+    arguments = parser.parse_args()
+    for variant_figures in measure_variants(EPISODES if arguments.cpu else QWEN3, arguments.steps):
+        print(json.dumps(variant_figures), flush=True)
