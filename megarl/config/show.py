@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from megarl.config.schema import Config
-from megarl.core.redaction import HIDDEN, SECRET_NAME, public_url
+from megarl.core.redaction import HIDDEN, SECRET_NAME, redact_url
 
 _REFERENCE_START = re.compile(r"(?P<backslashes>\\*)\$\{")
 
@@ -56,7 +56,7 @@ def _redact(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_redact, value)]
     if isinstance(value, str) and value.startswith(("http://", "https://")):
-        return public_url(value)
+        return redact_url(value)
     if not isinstance(value, dict):
         return value
     return {name: HIDDEN if SECRET_NAME.search(str(name)) else _redact(v) for name, v in value.items()}

@@ -13,7 +13,7 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _URL_KEY = re.compile(r"([?&][\w-]*(?:key|token|secret|sig|code)=)[^&\s]+", re.IGNORECASE)
 
 
-def without_keys(text: str) -> str:
+def redact_secrets(text: str) -> str:
     """`text` without the value of any environment variable that is named like a secret."""
     for name in os.environ:
         if SECRET_NAME.search(name) and len(value := os.environ[name].strip()) >= _SHORTEST_KEY:
@@ -21,5 +21,5 @@ def without_keys(text: str) -> str:
     return text
 
 
-def public_url(url: str) -> str:
+def redact_url(url: str) -> str:
     return _URL_KEY.sub(rf"\1{HIDDEN}", _URL_CREDENTIALS.sub(HIDDEN, url))

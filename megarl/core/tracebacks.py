@@ -21,7 +21,7 @@ _LIBRARIES = (
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def errors_attributed_to(culprit: str) -> Iterator[None]:
     """Turn an unexpected exception into a RunError that names `culprit`. The whole traceback goes to the log."""
     try:
         yield

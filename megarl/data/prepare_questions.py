@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.core.errors import UserError
-from megarl.core.files import replacing
+from megarl.core.files import atomic_write
 from megarl.data.fields import is_blank
 from megarl.data.numbers import number_text
 from megarl.data.prepare import download, refuse_existing
@@ -67,6 +67,6 @@ def _texts(record: dict[str, Any], fields: tuple[str, ...]) -> list[str]:
 
 def _write(path: Path, rows: list[dict[str, Any]]) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return f"{path}: {len(rows)} problems"

@@ -13,7 +13,7 @@ from typing import Any
 from megarl.core.errors import ServiceError, UserError
 from megarl.core.placeholders import placeholders
 from megarl.core.records import Episode, Group, Ints, Messages, Problem, Row, Score, Task
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 from megarl.core.seeds import derive_seed
 from megarl.data.prompts import as_messages
 from megarl.envs.environment import Environment, Sampler
@@ -127,7 +127,7 @@ class Dialogue(Environment):
         def bounded(text: str) -> str:
             return text if len(text) <= limit else (text[: max(limit - len(_CUT), 0)] + _CUT)[:limit]
 
-        return [m | {"content": bounded(without_keys(m["content"]))} for m in await self.respond(chat) or []]
+        return [m | {"content": bounded(redact_secrets(m["content"]))} for m in await self.respond(chat) or []]
 
     async def _guarded[T](self, work: Awaitable[T]) -> T:
         """Whatever the environment's own code raises fails this episode alone."""
@@ -135,10 +135,10 @@ class Dialogue(Environment):
         try:
             return await work
         except ServiceError as error:
-            raise ServiceError(without_keys(str(error))) from None
+            raise ServiceError(redact_secrets(str(error))) from None
         except Exception as error:
-            print(without_keys(traceback.format_exc()), file=sys.stderr)
-            raise ServiceError(without_keys(f"{type(error).__name__}: {error}")[:300]) from None
+            print(redact_secrets(traceback.format_exc()), file=sys.stderr)
+            raise ServiceError(redact_secrets(f"{type(error).__name__}: {error}")[:300]) from None
         finally:
             self._waiting -= 1
 

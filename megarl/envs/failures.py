@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from megarl.core.errors import ServiceError, ToolError
 from megarl.core.printable import printable
 from megarl.core.records import Episode, Group, Score, Task
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 from megarl.rewards.results import failed_score
 
 # A ToolError that gets this far has no model to be told to.
@@ -33,5 +33,5 @@ async def _result_or_failed_score[T](work: Awaitable[T]) -> T | Score:
         cause: BaseException = errors
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
-    print(printable(without_keys("".join(traceback.format_exception(cause)))), file=sys.stderr)  # To the log.
+    print(printable(redact_secrets("".join(traceback.format_exception(cause)))), file=sys.stderr)  # To the log.
     return failed_score(str(cause) or type(cause).__name__)

@@ -11,7 +11,7 @@ from typing import Any
 from megarl.config.schema import Config
 from megarl.config.show import public_tree
 from megarl.core.errors import RunError
-from megarl.core.files import next_numbered, replacing, user_path, write_json
+from megarl.core.files import atomic_write, next_numbered, user_path, write_json
 from megarl.core.records import Group
 from megarl.evaluation.scores import Response, benchmark_scores
 from megarl.evaluation.voting import read_votes
@@ -37,7 +37,7 @@ def evaluate(config: Config) -> dict[str, Any]:
             notices, played = _sample(job, reservation)
             responses = asyncio.run(read_votes(config, job.model.load_tokenizer(), played))
     sources: dict[str, list[list[Response]]] = {}
-    with replacing(folder / "responses.jsonl") as file:
+    with atomic_write(folder / "responses.jsonl") as file:
         for groups, graded in zip(played, responses, strict=True):
             if len(groups[0].scored) == len(graded):  # A failed episode is neither right nor wrong.
                 sources.setdefault(groups[0].problem.source, []).append(graded)

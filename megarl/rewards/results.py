@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from megarl.core.records import Score
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 
 _ERROR_CHARACTERS = 300
 _VERDICT_WORDS = ("true", "false", "yes", "no", "correct", "incorrect", "right", "wrong")
@@ -39,12 +39,12 @@ def as_score(returned: Any, correct_at: float) -> Score:
 
 def failed_score(cause: str) -> Score:
     """Return the score of an episode that could not be scored."""
-    return Score(None, status="error", error=without_keys(cause)[:_ERROR_CHARACTERS])
+    return Score(None, status="error", error=redact_secrets(cause)[:_ERROR_CHARACTERS])
 
 
 def report_exception(error: BaseException) -> Score:
     """Print the traceback, and return the score of the episode that it fails."""
-    print(without_keys("".join(traceback.format_exception(error))), file=sys.stderr)
+    print(redact_secrets("".join(traceback.format_exception(error))), file=sys.stderr)
     return failed_score(f"{type(error).__name__}: {error}")
 
 

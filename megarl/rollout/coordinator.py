@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayTaskError
 
 from megarl.core.errors import MegarlError, Preempted, RunError, ServerLost
-from megarl.core.files import explain_write_error, replacing
+from megarl.core.files import atomic_write, explain_write_error
 from megarl.core.records import DataCursor, GroupAddress, Metrics, Notice, RolloutIndex, Task, TensorSpec
 from megarl.core.seeds import seeded_order
 from megarl.core.system.processes import never_import_torch
@@ -245,7 +245,7 @@ class Coordinator:
             write_samples(folder.samples / folder.rollout(step).name, await asyncio.gather(*reversed(firsts.values())))
             if self._job.config.run.save_rollouts:
                 folder.rollouts.mkdir(exist_ok=True)
-                with replacing(folder.rollout(step)) as file:
+                with atomic_write(folder.rollout(step)) as file:
                     for number, stored in enumerate(groups):
                         group = await stored
                         file.writelines(group_lines(group, number, episodes, step - 1))

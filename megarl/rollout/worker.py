@@ -15,7 +15,7 @@ from megarl.core.records import Group, Notice, Task
 from megarl.core.seeds import derive_seed
 from megarl.core.system.processes import never_import_torch
 from megarl.core.system.stop import ignore_stop_signals, unblock_stop_signals
-from megarl.core.tracebacks import blaming, contain_exits
+from megarl.core.tracebacks import contain_exits, errors_attributed_to
 from megarl.engines.interface import Engine, EngineSettings
 from megarl.engines.ports import free_ports
 from megarl.engines.timed import TimedSampler
@@ -66,12 +66,12 @@ class RolloutWorker:
         rewards_load = asyncio.ensure_future(self._rewards.check())
         await asyncio.sleep(0)
         config, model = self._job.config, self._job.model
-        with blaming("rollout.environment"):
+        with errors_attributed_to("rollout.environment"):
             kind = environment_class(config.rollout.environment)
             self._environment = kind(config, model.load_tokenizer(), self._rewards, model.architecture.context)
         await rewards_load
         if self._number == 0:
-            with blaming("rollout.environment"):
+            with errors_attributed_to("rollout.environment"):
                 await self._environment.check()
 
     async def check_rows(self, rows: list[Prompted]) -> list[Notice]:
@@ -79,7 +79,7 @@ class RolloutWorker:
         config, environment = self._job.config, self._environment
         assert environment
         dialogue = environment if isinstance(environment, Dialogue) else None
-        with blaming("rollout.environment"):
+        with errors_attributed_to("rollout.environment"):
             previews = preview_prompts(config, environment.tokenizer, rows, dialogue)
         return [show_prompt(environment.tokenizer, previews[0]), *await check_sample(config, previews, self._rewards)]
 
@@ -123,7 +123,7 @@ class RolloutWorker:
     async def run(self, tasks: list[Task]) -> list[list[GroupSummary]]:
         async def play(task: Task) -> list[GroupSummary]:
             assert self._engine and self._environment
-            with blaming("rollout.environment"):
+            with errors_attributed_to("rollout.environment"):
                 sampler = self._timed if task.is_training else self._engine
                 groups = await groups_or_failure(self._environment.run(task, sampler), task)
                 if task.is_training:

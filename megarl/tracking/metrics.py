@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import cast
 
-from megarl.core.files import replacing
+from megarl.core.files import atomic_write
 from megarl.core.records import Metrics
 
 METRICS = {
@@ -137,12 +137,12 @@ class MetricsFile:
     def extend(self, step: int, metrics: Metrics) -> None:
         """Add to the line of `step`, which is the last or does not exist yet."""
         lines, last = self._whole_lines(), self.line(step)
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.writelines(f"{line.decode(errors='replace')}\n" for line in (lines[:-1] if last else lines))
             file.write(_line({"step": step} | last | metrics))
 
     def rewrite(self, lines: list[Metrics]) -> None:
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.writelines(map(_line, lines))
 
     def _whole_lines(self) -> list[bytes]:

@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.colors import to_hex
 
 from megarl.core.errors import UserError, missing_path
-from megarl.core.files import explain_write_error, replacing
+from megarl.core.files import atomic_write, explain_write_error
 from megarl.core.records import Metrics
 from megarl.tracking.charts import SECTIONS, draw
 from megarl.tracking.metrics import format_reward
@@ -37,7 +37,7 @@ def write_report(folders: list[RunFolder], path: Path | None = None) -> Path:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     path = path or folders[0].path / "report.html"
     try:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             page = templates.get_template("report.html")
             file.write(page.render(runs=runs, sections=sections, samples=samples, notes=notes))
     except OSError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from megarl.core.errors import UserError
-from megarl.core.files import by_step, next_numbered, replacing, step_name
+from megarl.core.files import atomic_write, by_step, next_numbered, step_name
 from megarl.tracking.metrics import MetricsFile
 
 _HEADER = "# megarl run folder, format version "
@@ -129,7 +129,7 @@ class RunFolder:
             for path in later:
                 (aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
                 shutil.move(path, aside / path.relative_to(self.path))
-        with replacing(config) as file:
+        with atomic_write(config) as file:
             file.write(f"{_HEADER}{FORMAT_VERSION}\n{config_yaml}")
         self.metrics.rewrite([line for line in lines if line["step"] <= last])
         return aside

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megarl.core.files import by_step, replacing
+from megarl.core.files import atomic_write, by_step
 from megarl.core.records import Group
 
 FORMAT_VERSION = 1
@@ -14,7 +14,7 @@ _EPISODES, _STEPS, _CHARACTERS = 4, 40, 20_000
 
 def write_samples(path: Path, groups: Iterable[Group]) -> None:
     path.parent.mkdir(exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         for group in groups:
             prompt = group.problem.prompt
             opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

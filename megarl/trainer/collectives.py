@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from megarl.core.errors import MegarlError, RunError
-from megarl.core.tracebacks import blaming
+from megarl.core.tracebacks import errors_attributed_to
 
 _HEARTBEAT_SECONDS = 1
 
@@ -47,7 +47,7 @@ def run_on_all_ranks[T](action: Callable[[], T]) -> T:
 
 def call_plugin[T](setting: str, call: Callable[[], T]) -> T:
     """Like `together`, for users' code, which may raise anything on any rank. `call` must run no collective."""
-    return run_on_all_ranks(blaming(setting)(call))
+    return run_on_all_ranks(errors_attributed_to(setting)(call))
 
 
 def run_on_rank_zero[T](action: Callable[[], T]) -> T:

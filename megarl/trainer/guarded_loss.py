@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megarl.core.errors import MegarlError
-from megarl.core.tracebacks import blaming
+from megarl.core.tracebacks import errors_attributed_to
 from megarl.trainer.collectives import run_on_all_ranks
 
 
@@ -23,7 +23,7 @@ class GuardedLoss:
         leaves = [output.detach().requires_grad_() for output in outputs]
         gradients: tuple[Tensor, ...] = ()
         try:
-            with blaming(self._culprit):
+            with errors_attributed_to(self._culprit):
                 if not self._failure:
                     # Copies, since autograd refuses a change in place to a leaf.
                     loss = self._loss(batch, *(leaf.clone() for leaf in leaves))

@@ -16,7 +16,7 @@ from megarl.algorithms.objectives.interface import LossInputs, Objective
 from megarl.config.schema import Config
 from megarl.core.errors import MegarlError
 from megarl.core.records import Floats, Ints
-from megarl.core.tracebacks import blaming
+from megarl.core.tracebacks import errors_attributed_to
 from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.collectives import call_plugin, run_on_all_ranks
 from megarl.trainer.learner import Learner
@@ -141,7 +141,7 @@ class PolicyUpdates:
 
         def add_sums(batch: MicroBatch, logprobs: Tensor) -> None:
             try:
-                with blaming("algorithm.objective"):
+                with errors_attributed_to("algorithm.objective"):
                     sums.append(self._scope_sums(batch, logprobs, batch.pad(old), scopes))
             except MegarlError as error:  # The pass goes on, or the other ranks would wait for this one.
                 failures.append(error)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megarl.core.errors import ProcessDied, RunError
-from megarl.core.tracebacks import blaming, contain_exits
+from megarl.core.tracebacks import contain_exits, errors_attributed_to
 from tests.loop.test_killed_processes import writing_to
 from tests.support.commands import NOISY_REWARD, Command, megarl, write_live_config
 from tests.support.equality import assert_matches_oracle, replay_config
@@ -223,7 +223,7 @@ def test_an_exit_in_a_task_of_a_plugin_is_an_error_that_leaves_the_loop_running(
 
     async def play():
         contain_exits()
-        with pytest.raises(RunError, match=r"(?s)in leave.*SystemExit: 3"), blaming("rollout.environment"):
+        with pytest.raises(RunError, match=r"(?s)in leave.*SystemExit: 3"), errors_attributed_to("rollout.environment"):
             await asyncio.gather(leave(), asyncio.sleep(0))
         return await asyncio.create_task(asyncio.sleep(0, "still running"))
 

@@ -21,7 +21,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from megarl.core.errors import ServiceError, UserError
 from megarl.core.printable import printable
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 
 _LONGEST_PAUSE = 300.0
 # One call follows so many 429s with a Retry-After, of so many seconds in all, before they count as attempts.
@@ -129,7 +129,7 @@ class Service:
                 raise RetryableError(f"{self.name} cannot be reached ({type(error).__name__})") from None
             except aiohttp.ClientError as error:
                 raise Busy(f"{self.name} broke off ({type(error).__name__})") from None
-        reply = Reply(self.name, response.status, without_keys(body.decode(errors="replace")))
+        reply = Reply(self.name, response.status, redact_secrets(body.decode(errors="replace")))
         if reply.status in (408, 429) or reply.status >= 500:
             pause = retry_after(response.headers.get("Retry-After", ""))
             if pause is not None:  # The pause is the account's, so every request keeps it.

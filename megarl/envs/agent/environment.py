@@ -12,7 +12,7 @@ from megarl.config.schema import RESEARCH_TOOLS, Config
 from megarl.core.errors import ServiceError, ToolError, UserError
 from megarl.core.plugins import load_plugin
 from megarl.core.records import Messages, Problem
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 from megarl.envs.agent.prompts import AgentPrompts
 from megarl.envs.agent.research.tools import Research
 from megarl.envs.agent.tool_calls import ToolCall
@@ -91,5 +91,5 @@ class Agent(Dialogue):
         except TimeoutError:
             raise ToolError(f"{tool.name} ran out of time.") from None
         except Exception as error:
-            print(without_keys(traceback.format_exc()), file=sys.stderr)
+            print(redact_secrets(traceback.format_exc()), file=sys.stderr)
             raise ToolError(f"{tool.name} failed with {type(error).__name__}.") from None  # Its text can hold a key.

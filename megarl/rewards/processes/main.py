@@ -7,7 +7,7 @@ import sys
 import traceback
 
 from megarl.core.printable import make_output_printable
-from megarl.core.redaction import without_keys
+from megarl.core.redaction import redact_secrets
 from megarl.core.system.processes import die_with_parent, fork_under_supervisor
 
 
@@ -28,7 +28,7 @@ def main(descriptor: int) -> None:
     try:
         serve(socket.socket(fileno=descriptor))
     except BaseException:
-        print(without_keys(traceback.format_exc()), file=sys.stderr)
+        print(redact_secrets(traceback.format_exc()), file=sys.stderr)
         os._exit(1)
     os._exit(0)
 

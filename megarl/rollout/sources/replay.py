@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError, missing_path
-from megarl.core.files import by_step, replacing, step_name, user_path
+from megarl.core.files import atomic_write, by_step, step_name, user_path
 from megarl.core.records import DataCursor, Rollout, Row
 from megarl.models.architecture import Architecture
 from megarl.rollout.group_metadata import build_index, outline_group
@@ -81,7 +81,7 @@ class Replay:
 
         if self._copy_to:
             self._copy_to.mkdir(exist_ok=True)
-            with path.open(encoding="utf-8") as saved_file, replacing(self._copy_to / path.name) as copy:
+            with path.open(encoding="utf-8") as saved_file, atomic_write(self._copy_to / path.name) as copy:
                 shutil.copyfileobj(saved_file, copy)
         index = build_index(outlines, list(members.values()))
         return Rollout(index, fetch, has_logprobs, self._ledger, training_metrics(outcomes))

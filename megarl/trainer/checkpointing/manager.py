@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megarl.checkpoint.manifest import DamagedCheckpoint, read_manifest, record_metrics
 from megarl.config.show import differences, to_yaml, tree_to_yaml
-from megarl.core.files import replacing, step_name
+from megarl.core.files import atomic_write, step_name
 from megarl.core.records import Event, Notice
 from megarl.planning.job import Job, RunState
 from megarl.trainer.checkpointing.retention import Retention
@@ -60,7 +60,7 @@ class CheckpointManager:
             return folder.hf.exists() and folder.hf_step.is_file() and folder.hf_step.read_bytes() == text.encode()
 
         def mark() -> None:
-            with replacing(folder.hf_step) as file:
+            with atomic_write(folder.hf_step) as file:
                 file.write(text)
 
         if step > self._job.state.step or not run_on_rank_zero(is_current):
