@@ -50,7 +50,7 @@ class Loop:
         if job.resume:
             load_optimizers(self._trainer, job.resume)
         self._servers.attach(self._trainer, device)
-        self._keeper = CheckpointManager(job, self._trainer, self._servers, report)
+        self._keeper = CheckpointManager(job, self._trainer, self._servers.release_server_memory, report)
         self._keeper.begin(self._steps)  # Only now, with nothing left to refuse, does the run touch its folder.
         self._rollback, self._is_mid_step = Rollback(job, self._trainer), False
         if self._rollback.warning:

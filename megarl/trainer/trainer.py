@@ -62,11 +62,34 @@ class Trainer:
             self._critic = Learner("critic", ModelRunner(model, None), critic_optim, train.offload_optimizer, overlap)
             idle += [parameter for _, parameter in model.parameters()]
         self.learners = [self.policy, self._critic] if self._critic else [self.policy]
+        self._weights, self._state = Offloaded([]), Offloaded([])
         if job.placement.is_shared:  # The policy's weights leave last, since the push reads them.
-            self.weights = Offloaded((parameter for _, parameter in passes.model.parameters()), starts_away=False)
+            self._weights = Offloaded((parameter for _, parameter in passes.model.parameters()), starts_away=False)
             idle += [tensor for learner in self.learners for tensor in learner.optimizer.resident]
             gradients = (tensor for learner in self.learners for tensor in learner.optimizer.gradients)
-            self.state = Offloaded(idle, gradients, starts_away=False)
+            self._state = Offloaded(idle, gradients, starts_away=False)
+
+    def offload_state(self) -> None:
+        """Move everything but the policy's weights to the host, if engines share the device."""
+        self._state.offload()
+
+    def reload_state(self) -> None:
+        """Move back what `offload_state` moved."""
+        self._state.reload()
+
+    def offload_weights(self) -> None:
+        """Move the policy's weights to the host, if engines share the device."""
+        self._weights.offload()
+
+    def reload_weights(self) -> None:
+        """Move the policy's weights back to the device."""
+        self._weights.reload()
+
+    def revert_to_offloaded(self) -> None:
+        """Discard every change since the last offload, whose copies the host still holds."""
+        for offloaded in (self._state, self._weights):
+            offloaded.offload(changed=False)
+            offloaded.reload()
 
     def annotate(self, rollout: Rollout, number: int, steps: int, pause: StopCheck) -> Work:
         """Run the gradient-free passes that step `number` cannot do without. No weight changes yet."""

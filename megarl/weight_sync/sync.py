@@ -12,9 +12,9 @@ from megarl.core.records import Event, Notice
 from megarl.models.block_fp8 import quantized_names
 from megarl.planning.job import Job
 from megarl.trainer.collectives import run_on_all_ranks, wait_for_rank_zero
+from megarl.trainer.gather import stage_tensors
 from megarl.trainer.trainer import Trainer
 from megarl.weight_sync.buckets import flat_buckets
-from megarl.weight_sync.gather import stage_tensors
 from megarl.weight_sync.transports import Broadcast, SharedMemory
 from megarl.weight_sync.verification import verify_push
 
@@ -69,8 +69,8 @@ class WeightSync:
             if self._are_serving:
                 with contextlib.suppress(ServerLost):
                     self._leave()
-            self._trainer.state.reload()
-            self._trainer.weights.reload()
+            self._trainer.reload_state()
+            self._trainer.reload_weights()
 
     def vacate(self) -> None:
         """Free shared devices for a last save, even if the coordinator or a worker has died."""
@@ -89,9 +89,9 @@ class WeightSync:
     def _push(self) -> None:
         self._are_serving = False  # Also if this breaks off.
         if self._is_shared:
-            self._trainer.weights.reload()
+            self._trainer.reload_weights()
             run_on_all_ranks(
-                self._trainer.state.offload
+                self._trainer.offload_state
             )  # No server may take its weights back before every rank has left.
         self._ask("each_server", "begin_update")
         limit = self._job.config.rollout.bucket_mb * 2**20
@@ -99,7 +99,7 @@ class WeightSync:
             flat_buckets(stage_tensors(self._trainer.policy.model), self._quantized, limit), self._version
         )
         if self._is_shared:
-            run_on_all_ranks(self._trainer.weights.offload)
+            run_on_all_ranks(self._trainer.offload_weights)
         self._ask("publish", self._version)
         self._are_serving = True
 
@@ -117,8 +117,8 @@ class WeightSync:
     def _replace(self) -> None:
         """After a push that broke off, the other servers may wait in its broadcast for ever, so all are replaced."""
         if self._is_shared:
-            self._trainer.state.offload()
-            run_on_all_ranks(self._trainer.weights.offload)
+            self._trainer.offload_state()
+            run_on_all_ranks(self._trainer.offload_weights)
         self._ask("start_replacing", not self._are_serving)
         self._wait_for_servers()
         self._transport.connect()

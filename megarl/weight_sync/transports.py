@@ -20,8 +20,8 @@ from megarl.core.records import TensorSpec
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.planning.job import Job
 from megarl.trainer.collectives import gather_all, run_on_all_ranks, wait_for_rank_zero
+from megarl.trainer.gather import is_stage_lead
 from megarl.weight_sync.buckets import Bucket
-from megarl.weight_sync.gather import is_stage_lead
 
 if TYPE_CHECKING:  # Replay runs without Ray.
     from megarl.rollout.sources.live import RolloutClient

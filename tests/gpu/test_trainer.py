@@ -122,9 +122,9 @@ def take_a_turn(config):
     device = activate(job.on_gpu)
 
     from megarl.models.megatron_model import initialize_groups
+    from megarl.trainer.gather import stage_tensors
     from megarl.trainer.trainer import Trainer
     from megarl.weight_sync.buckets import flat_buckets
-    from megarl.weight_sync.gather import stage_tensors
 
     initialize_groups(job.layout, timedelta(minutes=3))
     trainer = Trainer(replace(job, placement=replace(job.placement, is_shared=True)), device)
@@ -136,9 +136,9 @@ def take_a_turn(config):
         return torch.cuda.memory_allocated() if job.on_gpu else sum(storages.values())
 
     before = held()
-    trainer.state.offload(), trainer.weights.offload()
+    trainer.offload_state(), trainer.offload_weights()
     away = held()
-    trainer.weights.reload()
+    trainer.reload_weights()
     buckets = flat_buckets(stage_tensors(model), quantized_names(model.architecture, None), 2**16)
     return before, away, [(specs, flat.cpu().numpy()) for specs, flat in buckets]
 

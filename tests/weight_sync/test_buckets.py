@@ -37,7 +37,7 @@ def _buckets(config):
     from datetime import timedelta
 
     from megarl.models.megatron_model import initialize_groups, load_model
-    from megarl.weight_sync.gather import stage_tensors
+    from megarl.trainer.gather import stage_tensors
 
     job = prepare_job(config, ranks=2)
     initialize_groups(job.layout, timedelta(minutes=3))

@@ -48,21 +48,21 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
 
 def _give_servers_their_turn(job: Job, trainer: "Trainer", ledger: Ledger) -> None:
     """What `WeightSync` has the trainer do, without the transport."""
-    from megarl.weight_sync.gather import stage_tensors
+    from megarl.trainer.gather import stage_tensors
 
     config, is_shared = job.config, job.placement.is_shared
     quantized = quantized_names(job.model.architecture, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
     if is_shared:
         with ledger.phase("offload"):
-            trainer.state.offload()
+            trainer.offload_state()
     with ledger.phase("push"):
         buckets = flat_buckets(stage_tensors(trainer.policy.model), quantized, config.rollout.bucket_mb * 2**20)
         for _bucket in buckets:  # As in a transport, each is held while the next is gathered.
             pass
         del _bucket
         if is_shared:
-            trainer.weights.offload()
+            trainer.offload_weights()
     if is_shared:
         with ledger.phase("reload"):
-            trainer.state.reload()
-            trainer.weights.reload()
+            trainer.reload_state()
+            trainer.reload_weights()

@@ -15,14 +15,15 @@ from megarl.trainer.checkpointing.save_load import save_checkpoint
 from megarl.trainer.checkpointing.writers import export_hf, keep_companions
 from megarl.trainer.collectives import run_on_rank_zero, wait_for_rank_zero
 from megarl.trainer.trainer import Trainer
-from megarl.weight_sync.sync import WeightSync
 
 
 class CheckpointManager:
     """Every rank calls each method. Rank 0 alone reads the clock and the folder, so that all agree."""
 
-    def __init__(self, job: Job, trainer: Trainer, servers: WeightSync, report: Callable[[Event], None]) -> None:
-        self._servers = servers
+    def __init__(
+        self, job: Job, trainer: Trainer, activate_trainer: Callable[[], None], report: Callable[[Event], None]
+    ) -> None:
+        self._activate_trainer = activate_trainer
         self._job, self._trainer, self._report, self._config = job, trainer, report, job.config.checkpoint
         self._saved_at, self._saved_step = time.monotonic(), job.state.step
         self._retention = Retention(job.folder, self._config, report)
@@ -49,7 +50,7 @@ class CheckpointManager:
             self.export(snapshot)
 
     def export(self, path: Path) -> None:
-        self._servers.release_server_memory()
+        self._activate_trainer()
         export_hf(self._job, self._trainer.policy.model, path)
 
     def export_final(self, step: int) -> None:
@@ -71,7 +72,7 @@ class CheckpointManager:
     def save(self, state: RunState) -> None:
         if state.step > self._saved_step:
             path = self._checkpoint(state.step)
-            self._servers.release_server_memory()
+            self._activate_trainer()
             metrics = run_on_rank_zero(lambda: self._job.folder.metrics.line(state.step))
             save_checkpoint(self._job, self._trainer, state, metrics, path)
             self._saved_at, self._saved_step = time.monotonic(), state.step

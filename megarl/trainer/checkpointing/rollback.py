@@ -45,9 +45,7 @@ class Rollback:
     def restore(self) -> None:
         """Bring back the weights and the optimizers' tensors. The run saves them and ends."""
         if not self._makes_copies:  # The host still holds what was offloaded while the servers sampled.
-            for offloaded in (self._trainer.state, self._trainer.weights):
-                offloaded.offload(changed=False)
-                offloaded.reload()
+            self._trainer.revert_to_offloaded()
             return
         for learner in self._trainer.learners:
             with learner.optimizer.state_on_device(changes=True):

@@ -15,7 +15,7 @@ from megarl.core.files import explain_write_error, partial_path, publish, remove
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
 from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero
-from megarl.weight_sync.gather import is_stage_lead, stage_tensors
+from megarl.trainer.gather import is_stage_lead, stage_tensors
 
 
 @contextmanager
