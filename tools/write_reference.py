@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megarl.config.aliases import ACPO_SWITCH, ALIASES, COUNTERPARTS
 from megarl.config.values import SECTIONS, SETTINGS, describe
-from megarl.tracking.metrics import METRICS
+from megarl.tracking.metric_reference import METRIC_SECTIONS, METRICS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -26,7 +26,11 @@ def settings() -> str:
 
 
 def metrics() -> str:
-    return "\n| Name | Meaning |\n|---|---|\n" + "".join(f"| `{name}` | {text} |\n" for name, text in METRICS.items())
+    lines = []
+    for heading, names in METRIC_SECTIONS.items():
+        lines += ["", f"## {heading}", "", "| Name | Meaning |", "|---|---|"]
+        lines += [f"| `{name}` | {METRICS[name]} |" for name in names]
+    return "\n".join(lines) + "\n"
 
 
 def verl_keys() -> str:

@@ -40,6 +40,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def check_format_version(place: str | Path, version: int, newest: int) -> None:
+    """Raise UserError if the file or folder at `place` has a format version above the `newest` that megarl reads."""
+    if version > newest:
+        raise UserError(f"{place} has format version {version}, and this megarl reads up to {newest}. Upgrade megarl.")
+
+
 def write_json(path: Path, value: object) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=2) + "\n")

@@ -28,7 +28,7 @@ from megarl.planning.layout import Layout, plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
 from megarl.rewards.scorer import open_scorer
 from megarl.rollout.sources.replay import Replay, replay_files
-from megarl.tracking.metrics import METRICS
+from megarl.tracking.metric_reference import METRICS
 from megarl.tracking.trackers import check_installed
 
 _EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a model loads.
