@@ -6,6 +6,8 @@ The public Python API is what `__all__` lists. Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megarl.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
     from megarl.config.load import load_config
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from megarl.envs.dialogue import Chat, Dialogue
     from megarl.envs.environment import Environment, Sampler
 
-__version__ = "0.1.0"
 __all__ = [
     "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "Group", "LossInputs", "Objective", "Row",
     "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError", "UserError", "load_config",

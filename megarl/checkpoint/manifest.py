@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from megarl import __version__
 from megarl.core.errors import UserError
 from megarl.core.files import read_json_object, write_json
+from megarl.core.version import __version__
 
 MANIFEST = "megarl.json"
 FORMAT_VERSION = 2

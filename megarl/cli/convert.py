@@ -53,7 +53,7 @@ def convert(
 def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None:
     import torch
 
-    from megarl.planning.hardware import LOOPBACK
+    from megarl.core.system.network import LOOPBACK
     from megarl.platform.device import activate
     from megarl.rollout.driver_env import use_interface_of
 

@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 
 from megarl.core.errors import RunError
-from megarl.planning.hardware import LOOPBACK
+from megarl.core.system.network import LOOPBACK
 
 _LOWEST = 20000  # Ray's workers use the ten thousand below.
 _LANES = 64

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megarl.core.errors import ServerLost
 from megarl.core.records import GroupAddress
-from megarl.planning.hardware import LOOPBACK
+from megarl.core.system.network import LOOPBACK
 
 _TIMEOUT = timedelta(minutes=10)
 

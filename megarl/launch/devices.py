@@ -12,7 +12,8 @@ from pathlib import Path
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.core.system.limits import cgroup_memory_limit
-from megarl.planning.hardware import LOOPBACK, Machine
+from megarl.core.system.network import LOOPBACK
+from megarl.planning.hardware import Machine
 
 
 def describe_machine(gpus_per_node: int | str = "auto", address: str = LOOPBACK) -> Machine:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megarl.config.schema import Config
 from megarl.core.errors import MegarlError, RunError, UserError
 from megarl.core.records import Event
+from megarl.core.system.network import LOOPBACK
 from megarl.core.system.stop import StopRequest
 from megarl.launch.devices import describe_machine, own_address
 from megarl.launch.machine_checks.checks import check_site
@@ -20,7 +21,6 @@ from megarl.launch.rank import join_ranks, run_rank
 from megarl.launch.ray_cluster import connected, import_ray, private_ray, ray_node
 from megarl.launch.reservation import coordinating
 from megarl.launch.session import run_session
-from megarl.planning.hardware import LOOPBACK
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import use_interface_of
 from megarl.tracking.logs import output_to

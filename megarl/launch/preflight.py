@@ -17,15 +17,17 @@ from megarl.core.plugins import check_location, split_reference
 from megarl.core.records import DataCursor
 from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
-from megarl.engines.sglang.server import flag_name
 from megarl.launch.devices import describe_machine, fixed_threads
 from megarl.launch.starting_model import open_starting_model
 from megarl.models.architecture import Architecture
+from megarl.models.kernels import Kernels
+from megarl.models.layout import Layout
 from megarl.planning.fit import check_memory, check_servers
-from megarl.planning.hardware import Kernels, Machine, choose_kernels
+from megarl.planning.hardware import Machine, choose_kernels
 from megarl.planning.job import Job
-from megarl.planning.layout import Layout, plan_layout
+from megarl.planning.layout import plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
+from megarl.planning.server_sizing import flag_name
 from megarl.rewards.scorer import open_scorer
 from megarl.rollout.sources.replay import Replay, replay_files
 from megarl.tracking.metric_reference import METRICS

@@ -10,7 +10,7 @@ from megarl.core.errors import RunError
 from megarl.core.records import Event, Notice
 from megarl.core.system.stop import StopRequest
 from megarl.launch.rank_failures import MEMORY_ADVICE, name_rank
-from megarl.models.block_fp8 import choose_block_scales, grid_mismatch
+from megarl.planning.fp8 import choose_block_scales, grid_mismatch
 from megarl.planning.job import Job
 from megarl.platform.device import activate, tune_cpu
 from megarl.rollout.sources.replay import Replay

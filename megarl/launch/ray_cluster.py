@@ -15,9 +15,10 @@ from typing import Any
 import psutil
 
 from megarl.core.errors import Preempted, RunError, UserError
+from megarl.core.system.network import LOOPBACK
 from megarl.core.system.processes import kill, kill_when_orphaned
 from megarl.core.system.stop import STOP_SIGNALS
-from megarl.planning.hardware import LOOPBACK
+from megarl.platform.ray_patches import disable_api_server
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,9 +41,7 @@ def import_ray(token: str | None = None, on_loopback: bool = False) -> Any:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on 127.0.0.1.
     import ray
 
-    # The only runtime patch to Ray. Even without a dashboard or usage statistics, this process would query
-    # cloud metadata addresses. Actors do not need it.
-    ray._private.node.Node.start_api_server = lambda *_, **__: None
+    disable_api_server(ray)
     return ray
 
 

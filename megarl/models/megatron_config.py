@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
 from megarl.models.architecture import Architecture
-from megarl.planning.hardware import Kernels
-from megarl.planning.layout import Layout
+from megarl.models.kernels import Kernels
+from megarl.models.layout import Layout
 
 
 def transformer_config(

@@ -13,20 +13,17 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from megarl.checkpoint.model_folder import ModelFolder
-from megarl.checkpoint.weights import load_shard, new_value_head, open_reader
 from megarl.models.architecture import Architecture
+from megarl.models.kernels import Kernels
 from megarl.models.layers import block_spec
+from megarl.models.layout import Layout
 from megarl.models.megatron_config import transformer_config
 from megarl.models.weight_table import EMBEDDING, FUSED_NORM_KEYS, HEAD, Weight, weight_table
-from megarl.planning.hardware import Kernels
-from megarl.planning.layout import Layout
-from megarl.platform.megatron_gpu import output_layer_without_apex
+from megarl.platform.megatron_patches import output_layer_without_apex
 
 # The local spec has a module for each expert; Transformer Engine's grouped product numbers its weights.
 _EXPERT = re.compile(r"mlp\.experts\.(local_experts\.(?P<local>\d+)\.)?(?P<name>linear_fc\d\.weight)(?P<grouped>\d*)")
 _UNFUSED_NORMS = {fused: name for name, fused in FUSED_NORM_KEYS.items()}
-_CPU_KERNELS = Kernels()
 
 
 @dataclass(frozen=True)
@@ -77,21 +74,15 @@ def initialize_groups(layout: Layout, timeout: timedelta) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but recomputation saves this state.
 
 
-def load_model(
-    folder: ModelFolder,
+def build_model(
+    architecture: Architecture,
     layout: Layout,
     dtype: torch.dtype,
     device: torch.device,
-    recompute: bool = False,
-    value_head_seed: int | None = None,
-    kernels: Kernels = _CPU_KERNELS,
+    recompute: bool,
+    kernels: Kernels,
 ) -> Model:
-    """Build this rank's chunks and fill them, reading only their part of the files.
-
-    With `value_head_seed` the result is a new critic: the folder's model with a random value head.
-    """
-    architecture = folder.architecture if value_head_seed is None else folder.architecture.as_critic()
-    reader = open_reader(folder)
+    """Build this rank's chunks with uninitialized weights. `checkpoint.loading.load_model` fills them."""
     config = transformer_config(architecture, layout, dtype, recompute, kernels)
     with output_layer_without_apex() if kernels.te else nullcontext():
         chunks = [
@@ -111,10 +102,4 @@ def load_model(
         ]
     if architecture.value_head and chunks[-1].post_process:
         chunks[-1].output_layer = torch.nn.Linear(architecture.hidden, 1, bias=False, device=device, dtype=dtype)
-    model = Model(architecture, layout, chunks, device, kernels)
-    for weight, parameter in model.parameters():
-        if weight.name == HEAD and value_head_seed is not None:
-            parameter.data.copy_(new_value_head(architecture.hidden, value_head_seed))
-        else:
-            load_shard(reader, weight, parameter, parallel_state.get_tensor_model_parallel_rank(), layout.tp)
-    return model
+    return Model(architecture, layout, chunks, device, kernels)

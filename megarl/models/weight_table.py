@@ -96,6 +96,12 @@ def weight_table(model: Architecture) -> tuple[Weight, ...]:
     return tuple(table)
 
 
+@cache
+def count_parameters(model: Architecture) -> int:
+    """Tied weights count once."""
+    return sum(math.prod(weight.shape) for weight in weight_table(model))
+
+
 def hf_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: shape for weight in weight_table(model) for name, shape in weight.hf_shapes.items()}
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
+from megarl.models.layout import Layout
 from megarl.planning.batch_shapes import BatchShape, fullest_batches
 from megarl.planning.hardware import head_chunk
-from megarl.planning.layout import Layout
 
 _LOSS_BYTES = 256  # For each slot of [rows, longest response]: an objective's intermediate values and gradients.
 _TENSOR_BYTES = 4096  # For each weight: the padding in Megatron's buffers, and the allocator's rounding.

@@ -7,7 +7,7 @@ from functools import cache
 
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
-from megarl.planning.layout import Layout
+from megarl.models.layout import Layout
 
 
 @dataclass(frozen=True)

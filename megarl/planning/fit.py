@@ -3,9 +3,10 @@
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.block_fp8 import check_fp8_rollout
+from megarl.models.layout import Layout
+from megarl.planning.fp8 import check_fp8_rollout
 from megarl.planning.hardware import Machine, weight_dtype
-from megarl.planning.layout import Layout, check_tensor_parallel
+from megarl.planning.layout import check_tensor_parallel
 from megarl.planning.memory import GIB, host_bytes, state_bytes
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from megarl.config.schema import OBJECTIVES, Config
 from megarl.core.errors import UserError
+from megarl.core.system.network import LOOPBACK
 from megarl.models.architecture import Architecture
+from megarl.models.kernels import Kernels
 
 FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8")
-LOOPBACK = "127.0.0.1"
 # What each shard of a packed micro-batch must divide by. Blockwise scaling gathers its input in blocks of 128.
 FP8_TOKEN_MULTIPLE = {None: 1, "delayed": 16, "tensorwise": 16, "blockwise": 128, "mxfp8": 32}
 _NO_TE = "Transformer Engine, which is not installed. Use the Docker image, or `make install-te`"
@@ -23,24 +24,6 @@ class Machine:
     host_bytes: int = 0
     has_te: bool = False
     has_apex: bool = False
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """How the layers compute. The defaults are a CPU's."""
-
-    te: bool = False
-    varlen_attention: bool = False
-    flash_attention_4: bool = False  # Tried first; the run says which kernel passed its check.
-    gpu_fusions: bool = False
-    fused_accumulation: bool = False
-    fp8_recipe: str | None = None
-    fp8_format: str = "e4m3"
-    bf16_layers: tuple[int, int] = (0, 0)
-
-    def __str__(self) -> str:
-        parts = ["TE layers" if self.te else "local layers", "varlen attention" if self.varlen_attention else "SDPA"]
-        return ", ".join(parts + [f"FP8 {self.fp8_recipe}"] * bool(self.fp8_recipe))
 
 
 def fp8_recipes(capability: tuple[int, int]) -> list[str]:

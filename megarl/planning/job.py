@@ -8,8 +8,9 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.config.schema import Config
 from megarl.core.files import user_path
 from megarl.core.records import DataCursor
-from megarl.planning.hardware import Kernels, Machine, server_concurrency, weight_dtype
-from megarl.planning.layout import Layout
+from megarl.models.kernels import Kernels
+from megarl.models.layout import Layout
+from megarl.planning.hardware import Machine, server_concurrency, weight_dtype
 from megarl.planning.placement import Placement
 from megarl.tracking.run_folder import RunFolder
 

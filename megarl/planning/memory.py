@@ -5,22 +5,16 @@ from functools import cache
 
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
-from megarl.models.weight_table import EMBEDDING, Weight, weight_table
+from megarl.models.layout import Layout
+from megarl.models.weight_table import EMBEDDING, Weight, count_parameters, weight_table
 from megarl.planning.activations import activation_bytes, padding_bytes
 from megarl.planning.hardware import wants_rollback_copy, weight_dtype
-from megarl.planning.layout import Layout
 from megarl.planning.placement import Placement
 
 GIB = 2**30
 WIDTH = {"float32": 4, "bfloat16": 2}
 Bytes = dict[str, int]
 _UNEVEN_ROUTING = 1.5  # What the busiest rank's experts are taken to get, over an even share.
-
-
-@cache
-def count_parameters(model: Architecture) -> int:
-    """Tied weights count once."""
-    return sum(math.prod(weight.shape) for weight in weight_table(model))
 
 
 def rank_parameters(model: Architecture, layout: Layout, stage: int) -> tuple[int, int]:

@@ -10,10 +10,9 @@ from typing import Any
 
 from megarl.config.schema import Config, ParallelConfig
 from megarl.core.errors import UserError
-from megarl.engines.sglang.server import flag_name
 from megarl.models.architecture import Architecture
 from megarl.models.block_fp8 import quantized_names
-from megarl.models.weight_table import hf_shapes
+from megarl.models.weight_table import count_parameters, hf_shapes
 from megarl.planning.batch_shapes import longest_row
 from megarl.planning.fit import check_servers
 from megarl.planning.flops import GPUS
@@ -23,7 +22,6 @@ from megarl.planning.memory import (
     GIB,
     WIDTH,
     Bytes,
-    count_parameters,
     host_bytes,
     loading_bytes,
     peak_trainer_bytes,
@@ -32,7 +30,7 @@ from megarl.planning.memory import (
     uneven_routing_bytes,
 )
 from megarl.planning.placement import count_ranks, place
-from megarl.planning.server_sizing import shared_memory_fraction
+from megarl.planning.server_sizing import flag_name, shared_memory_fraction
 
 _NODE = 8
 _RUNTIME = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.

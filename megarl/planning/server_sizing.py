@@ -62,6 +62,11 @@ def shared_memory_fraction(gpu_bytes: int, tp: int, flags: Mapping[str, Any]) ->
     return max(round(1 - (sglang_reserve_mib + TRAINER_LEFTOVER_MIB) * _MIB / gpu_bytes, 3), _LEAST_FRACTION)
 
 
+def flag_name(name: str) -> str:
+    """Return an SGLang flag in the form that `server_args` uses: `--tp-size` becomes `tp_size`."""
+    return name.lstrip("-").replace("-", "_")
+
+
 def integer_flag(flags: Mapping[str, Any], name: str, default: int) -> int:
     """A value of another kind is left for SGLang's parser to read or refuse."""
     return value if isinstance(value := flags.get(name), int) else default

@@ -1,1 +1,1 @@
-"""Every runtime patch to a dependency, each with its reason."""
+"""What differs between CPUs and GPUs, and every runtime patch to a dependency: one `*_patches.py` for each library."""

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from megarl.platform.megatron_cpu import run_megatron_on_cpu
-from megarl.platform.megatron_gpu import hide_unused_packages
-from megarl.platform.torch_cpu import multiply_on_onednn, suits_onednn
+from megarl.platform.megatron_patches import hide_unused_packages, run_megatron_on_cpu
+from megarl.platform.torch_patches import suits_onednn, use_onednn_matmul
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -30,7 +29,7 @@ def to_device(array: Any, device: torch.device) -> torch.Tensor:
 def tune_cpu(threads: int) -> None:
     torch.set_num_threads(threads)
     if suits_onednn(torch.float32):
-        multiply_on_onednn()
+        use_onednn_matmul()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc would hand each freed activation back to the kernel, and fault it in again for the next.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
+from megarl.checkpoint.loading import load_model
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.config.schema import ParallelConfig
 from megarl.core.records import Row
-from megarl.models.megatron_model import initialize_groups, load_model
+from megarl.models.megatron_model import initialize_groups
 from megarl.planning.layout import plan_layout
 from megarl.trainer.batching.microbatch import build_microbatch
 

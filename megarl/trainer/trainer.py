@@ -9,11 +9,13 @@ from megatron.core import parallel_state
 from megarl.algorithms.advantages.group_relative import row_advantages
 from megarl.algorithms.methods import make_estimator, make_objective
 from megarl.algorithms.schedule import learning_rate, with_scheduled_clip
+from megarl.checkpoint.loading import load_model
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.records import Floats, Metrics, Rollout
 from megarl.core.seeds import derive_seed
-from megarl.models.megatron_model import Model, load_model
-from megarl.planning.hardware import Kernels, head_chunk
+from megarl.models.kernels import Kernels
+from megarl.models.megatron_model import Model
+from megarl.planning.hardware import head_chunk
 from megarl.planning.job import Job
 from megarl.trainer.collectives import call_plugin, run_on_all_ranks
 from megarl.trainer.critic_updates import CriticUpdates

@@ -19,6 +19,7 @@ from megarl.core.errors import MegarlError
 from megarl.core.records import TensorSpec
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.planning.job import Job
+from megarl.platform.torch_patches import identify_ipc_gpus_by_uuid
 from megarl.trainer.collectives import gather_all, run_on_all_ranks, wait_for_rank_zero
 from megarl.trainer.gather import is_stage_lead
 from megarl.weight_sync.buckets import Bucket
@@ -86,9 +87,7 @@ class SharedMemory:
         self._beside = [placement.ranks_beside(server) for server in range(len(placement.servers))]
         self._leads = [rank for rank, is_lead in enumerate(gather_all(is_stage_lead())) if is_lead]
         if device.type == "cuda":
-            from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
-
-            monkey_patch_torch_reductions()  # SGLang's own: a handle then names its GPU by UUID, not by number.
+            identify_ipc_gpus_by_uuid()
         else:
             torch.multiprocessing.set_sharing_strategy("file_system")  # The default needs a common parent.
 

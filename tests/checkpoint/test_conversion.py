@@ -99,8 +99,9 @@ def _megatrons_loader_agrees(source, converted):
 
     from megatron.core import dist_checkpointing
 
+    from megarl.checkpoint.loading import load_model
     from megarl.config.schema import ParallelConfig
-    from megarl.models.megatron_model import initialize_groups, load_model
+    from megarl.models.megatron_model import initialize_groups
     from megarl.planning.layout import plan_layout
 
     folder = open_model(source, "")

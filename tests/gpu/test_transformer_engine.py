@@ -13,7 +13,8 @@ from megarl.checkpoint.model_folder import open_model
 from megarl.config.schema import ParallelConfig
 from megarl.launch.devices import describe_machine
 from megarl.models.block_fp8 import FP32_SCALES
-from megarl.planning.hardware import FP8_RECIPES, Kernels
+from megarl.models.kernels import Kernels
+from megarl.planning.hardware import FP8_RECIPES
 from megarl.planning.layout import plan_layout
 from tests.support import oracle
 from tests.support.commands import megarl, write_live_config
@@ -73,7 +74,8 @@ def test_a_run_resumes_on_the_other_spec(family, specs, tiny, tmp_path):
 def build_with_each_recipe(folder):
     from megatron.core.fp8_utils import get_fp8_context, get_fp8_recipe
 
-    from megarl.models.megatron_model import initialize_groups, load_model
+    from megarl.checkpoint.loading import load_model
+    from megarl.models.megatron_model import initialize_groups
     from tests.support.te_on_cpu import swap_kernels
 
     swap_kernels(capability=(10, 0))
@@ -100,7 +102,7 @@ def test_every_recipe_builds(family, tiny):
 PUSH_AGAINST_TE = """
 import sys, torch
 from megarl.config.schema import Config, Fp8Config
-from megarl.models.block_fp8 import choose_block_scales
+from megarl.planning.fp8 import choose_block_scales
 from megarl.planning.hardware import Machine
 from megarl.weight_sync.buckets import flat_buckets
 

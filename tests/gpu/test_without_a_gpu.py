@@ -16,16 +16,10 @@ from megarl.core.errors import RunError, UserError
 from megarl.models.architecture import read_architecture
 from megarl.models.attention.tree import QueryRun
 from megarl.models.attention.varlen import check_varlen_attention, plan_runs, varlen_attention
-from megarl.models.block_fp8 import (
-    FP32_SCALES,
-    check_fp8_rollout,
-    choose_block_scales,
-    grid_mismatch,
-    quantized_names,
-    server_quantization,
-)
+from megarl.models.block_fp8 import FP32_SCALES, quantized_names, server_quantization
 from megarl.models.weight_table import hf_shapes
 from megarl.planning.fit import check_memory
+from megarl.planning.fp8 import check_fp8_rollout, choose_block_scales, grid_mismatch
 from megarl.planning.hardware import FP8_RECIPES, Machine, choose_kernels
 from megarl.planning.layout import plan_layout
 from megarl.planning.placement import DeviceSlot, count_ranks, place

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megarl.config.schema import ParallelConfig
 from megarl.core.errors import UserError
 from megarl.models.architecture import read_architecture
+from megarl.models.kernels import Kernels
 from megarl.models.rope import rotation
 from megarl.models.weight_table import hf_shapes
-from megarl.planning.hardware import Kernels
 from megarl.planning.layout import plan_layout
 from tests.support.ranks import run_ranks
 

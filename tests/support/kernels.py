@@ -6,7 +6,7 @@ import torch
 
 from megarl.launch import preflight
 from megarl.models.attention import varlen as varlen_attention
-from megarl.planning.hardware import Kernels
+from megarl.models.kernels import Kernels
 
 
 def attend(query, key, value, runs, bottom_right=True):

@@ -10,7 +10,7 @@ import torch
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
 
-from megarl.platform.megatron_cpu import _on_cpu, _Overlay
+from megarl.platform.megatron_patches import _on_cpu, _Overlay
 
 REFERENCE_FP8 = "transformer_engine.pytorch.custom_recipes.reference_current_scaling.current_scaling_ref_factory"
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megarl.platform.torch_cpu import product
+from megarl.platform.torch_patches import onednn_matmul
 from megarl.trainer.head import Head
 from tests.support.equality import replay_config
 from tests.support.ranks import replay_on_this_rank, run_ranks
@@ -57,4 +57,4 @@ def test_the_cpus_faster_product_is_exact_for_any_layout(rows, transposed):
     left, right = (x.T.contiguous().T if flip else x for x, flip in zip(pair, transposed, strict=True))
     for columns in (slice(None), slice(0, None, 2), slice(3)):
         exact = left.double() @ right[:, columns].double()
-        torch.testing.assert_close(product(left, right[:, columns]).double(), exact, rtol=0, atol=1e-4)
+        torch.testing.assert_close(onednn_matmul(left, right[:, columns]).double(), exact, rtol=0, atol=1e-4)

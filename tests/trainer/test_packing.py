@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from megarl.core.records import Row
 from megarl.models.attention.tree import QueryRun, plan_blocks, tree_attention
-from megarl.planning.layout import Layout
+from megarl.models.layout import Layout
 from megarl.rollout.group_metadata import build_index, outline_group
 from megarl.trainer.batching.packing import plan_microbatches
 from megarl.trainer.batching.tree import build_tree

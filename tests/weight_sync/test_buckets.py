@@ -36,7 +36,8 @@ def test_an_fp8_push_computes_nothing_on_tensors_without_data():
 def _buckets(config):
     from datetime import timedelta
 
-    from megarl.models.megatron_model import initialize_groups, load_model
+    from megarl.checkpoint.loading import load_model
+    from megarl.models.megatron_model import initialize_groups
     from megarl.trainer.gather import stage_tensors
 
     job = prepare_job(config, ranks=2)

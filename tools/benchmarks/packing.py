@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megarl.core.records import Row
-from megarl.planning.layout import Layout
+from megarl.models.layout import Layout
 from megarl.rollout.group_metadata import build_index, outline_group
 from megarl.trainer.batching.packing import plan_microbatches
 from megarl.trainer.batching.tree import build_tree

@@ -86,7 +86,7 @@ def install(gpu: FakeGpu, script: Script, rank: int, ranks: int) -> None:
     _even_routing(gpu)
     _neighbouring_stages(script)
     # There are no weights to read.
-    _replace(sys.modules["megarl.models.megatron_model"], open_reader=_nothing, load_shard=_nothing)
+    _replace(sys.modules["megarl.checkpoint.loading"], open_reader=_nothing, load_shard=_nothing)
     # The packer would spread so few rows over all replicas, in micro-batches that are not full.
     _replace(sys.modules["megarl.trainer.step"], plan_microbatches=script.plan)
     # A row without an advantage would not be computed, and an estimator may give any row none.

@@ -20,7 +20,7 @@ from megarl.engines.interface import EngineSettings
 from megarl.engines.local.decoding import ATTENTION, Request, attention, decode
 from megarl.engines.weight_group import broadcast, join_group
 from megarl.platform.device import tune_cpu
-from megarl.platform.torch_cpu import suits_onednn
+from megarl.platform.torch_patches import suits_onednn
 
 _Waiting = tuple[Request, asyncio.Future[Row]]
 

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from megarl.core.system.network import LOOPBACK
 from megarl.engines.interface import EngineSettings
 from megarl.engines.sglang.allocator import remove_expandable_segments
-from megarl.planning.hardware import LOOPBACK
 
 
 def server_environment(settings: EngineSettings) -> dict[str, str]:

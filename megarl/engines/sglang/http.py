@@ -11,9 +11,9 @@ from typing import Any
 import aiohttp
 
 from megarl.core.errors import RunError, ServerLost
+from megarl.core.system.network import LOOPBACK
 from megarl.engines.interface import EngineSettings
 from megarl.engines.sglang.server import ServerProcess
-from megarl.planning.hardware import LOOPBACK
 
 # This process cannot open a connection, which says nothing about the server. It passes as other requests end.
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)

@@ -26,10 +26,10 @@ def main(family: str, flags: list[str]) -> None:
     options: dict[str, Any] = {}
     try:
         if not os.environ.get("CUDA_VISIBLE_DEVICES"):
-            from megarl.platform import sglang_cpu as sglang_cpu_patches
+            from megarl.platform import sglang_patches
 
-            sglang_cpu_patches.prepare(family)
-            options["run_scheduler_process_func"] = sglang_cpu_patches.run_scheduler
+            sglang_patches.prepare(family)
+            options["run_scheduler_process_func"] = sglang_patches.run_scheduler
 
         from sglang.srt.entrypoints.http_server import launch_server
         from sglang.srt.server_args import prepare_server_args

@@ -9,12 +9,12 @@ import sys
 from typing import Any
 
 from megarl.core.errors import RunError, ServerLost, UserError
+from megarl.core.system.network import LOOPBACK
 from megarl.core.system.stop import blocking_stop_signals
 from megarl.engines.interface import EngineSettings
 from megarl.engines.sglang.environment import server_environment
 from megarl.engines.sglang.leftovers import FOLDER_VARIABLE, Leftovers, make_temp_folder
-from megarl.planning.hardware import LOOPBACK
-from megarl.planning.server_sizing import decode_graph_batch, integer_flag, shared_memory_fraction
+from megarl.planning.server_sizing import decode_graph_batch, flag_name, integer_flag, shared_memory_fraction
 from megarl.tracking.logs import tail
 
 # SGLang keeps a few positions of its context to itself. Requests never reach beyond the model's own.
@@ -67,10 +67,6 @@ def _gpu_flags(settings: EngineSettings, users_flags: dict[str, Any]) -> dict[st
         fraction = shared_memory_fraction(size, tp, flags | users_flags) if size else SHARED_MEMORY_FRACTION
         flags |= {"enable_memory_saver": True, "mem_fraction_static": fraction}
     return flags
-
-
-def flag_name(name: str) -> str:
-    return name.lstrip("-").replace("-", "_")
 
 
 class ServerProcess:

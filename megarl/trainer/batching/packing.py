@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from megarl.core.records import Floats, Ints, RolloutIndex
-from megarl.planning.layout import Layout
+from megarl.models.layout import Layout
 
 # Rows stay together only if that saves this share of the smaller side. Apart, they balance better.
 _WORTH_KEEPING = 1 / 32

@@ -1,0 +1,3 @@
+"""Network addresses that several folders share."""
+
+LOOPBACK = "127.0.0.1"
