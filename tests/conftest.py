@@ -17,7 +17,7 @@ from tests.support.tiny import write_tiny_model
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A tiny random model's folder, by family and config changes. Tests must not change it."""
+    """Give the folder of a tiny random model, by family and config changes. Tests must not change it."""
 
     @functools.cache
     def folder(family="llama", **changes):
@@ -47,7 +47,7 @@ def services(monkeypatch):
 
 @pytest.fixture(scope="session")
 def sglang_source():
-    """Definitions from a file of the installed SGLang, whose quantisation modules cannot be imported without a GPU."""
+    """Load definitions from a file of SGLang, whose quantisation modules cannot be imported without a GPU."""
 
     def load(file, *names):
         text = (Path(importlib.util.find_spec("sglang").origin).parent / "srt" / file).read_text()

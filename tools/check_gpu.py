@@ -1,4 +1,4 @@
-"""The trainer's GPU tests and its benchmark, as one command with one JSON file for a result.
+"""Run the trainer's GPU tests and its benchmark, and write the results to one JSON file.
 
 It needs Python 3.12, torch, transformers, Triton and pytest, and no network. `make gpu-wheels` gathers the rest.
 """
@@ -19,7 +19,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 _TESTS_SHARE = 0.6  # Of the time limit. The benchmark, which needs the GPU to itself, has the rest.
-_MOST_SHARDS = 8
+_MAX_SHARDS = 8
 _DESCRIBE = """
 import importlib.util, json, platform, torch, transformers
 assert importlib.util.find_spec("megatron"), "Run `make gpu-wheels`, and bring .wheels along."
@@ -68,7 +68,7 @@ class Child:
 
 
 def use_wheels(wheels: Path, site: Path) -> None:
-    """Unpacking is all that these wheels need, and a bare machine may have no pip."""
+    """Unpack the wheels onto the import path, since a bare machine may have no pip."""
     for wheel in wheels.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)
@@ -76,8 +76,8 @@ def use_wheels(wheels: Path, site: Path) -> None:
 
 
 def run_tests(scratch: Path, on_cpu: bool, deadline: float) -> tuple[list[dict[str, Any]], list[str]]:
-    """Shards run side by side, since most of a test's time goes to imports and compiling."""
-    shards, lines = min(len(os.sched_getaffinity(0)), _MOST_SHARDS), scratch / "results.jsonl"
+    """Run the tests in parallel shards, since most of a test's time goes to imports and compiling."""
+    shards, lines = min(len(os.sched_getaffinity(0)), _MAX_SHARDS), scratch / "results.jsonl"
     lines.touch()
     command = ["-m", "pytest", "tests/gpu/test_trainer.py", "-m", "not gpu" if on_cpu else "gpu", "--tb=short"]
     command += ["-p", "no:cacheprovider", "-p", "tests.support.result_lines", f"--result-lines={lines}"]

@@ -35,7 +35,7 @@ def test_packages_that_assert_on_a_gpu_are_never_imported(tmp_path):
 
 
 def join_as_on_gpus(store):
-    """In NCCL's place stands a backend that moves no data."""
+    """Replace NCCL with a backend that moves no data."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
     rank, initialize = dist.get_rank(), dist.init_process_group
@@ -53,7 +53,7 @@ def test_objects_go_over_gloo_in_every_group_of_a_gpu_run(tmp_path):
 
 
 def with_flash_attention_4(fault, stop):
-    """Registers a stand-in under FlashAttention-4's name, which is faulty on rank 1 alone."""
+    """Register a stand-in under FlashAttention-4's name, which is faulty on rank 1 alone."""
     use_kernels({"varlen_attention": True, "flash_attention_4": True}, stop)
     working, is_faulty = varlen_attention.kernel_forward, dist.get_rank() == 1
 

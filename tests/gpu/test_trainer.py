@@ -19,7 +19,7 @@ from megarl.planning.hardware import FP8_RECIPES, fp8_recipes
 from megarl.planning.memory import GIB, trainer_bytes
 from megarl.platform.device import activate
 from megarl.weight_sync.fp8 import quantize_blocks
-from tests.support import oracle
+from tests.support import fp8, oracle
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
 from tests.support.ranks import replay, run_ranks
 from tests.support.tiny import read_jsonl
@@ -28,6 +28,7 @@ GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason
 ALIGNED = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "dtype": torch.bfloat16}
 FLOAT32 = {"model.dtype": "float32", "model.layers": "local"}
 OFFLOAD = {"train.offload_optimizer": True, "train.offload_reference": True, "algorithm.kl_coef": 0.3}
+ONE_UPDATE = {"train.minibatch_rows": "null"}
 CUBLAS_WORKSPACES = 2**27  # torch counts them, and the plan has them in its runtime.
 
 
@@ -46,8 +47,8 @@ def relative_error(ours, theirs):
 
 
 def gradient_error(model, folder, settings, ranks=1):
-    """How far Adam's first moment, after one update, is from that of transformers in float32."""
-    config = replay_config(folder, model, settings | {"train.minibatch_rows": "null"}, STEPS[:1])
+    """Return the relative error of Adam's first moment after one update, against transformers in float32."""
+    config = replay_config(folder, model, settings | ONE_UPDATE, STEPS[:1])
     replay(config, ranks)
     expected, (line,) = oracle.train(config, STEPS[:1]), read_jsonl(folder / "run/metrics.jsonl")
     assert line["train/skipped"] == 0
@@ -116,8 +117,8 @@ def test_every_layout_equals_the_oracle_over_nccl(family, ranks, settings, tiny,
     assert_matches_oracle(config)
 
 
-def take_a_turn(config):
-    """Returns the trainer's bytes before and while it is offloaded, and the buckets that it then pushes."""
+def offload_and_push(config):
+    """Return the trainer's bytes before and while it is offloaded, and the buckets that it then pushes."""
     job = prepare_job(config, ranks=1)
     device = activate(job.on_gpu)
 
@@ -143,10 +144,10 @@ def take_a_turn(config):
     return before, away, [(specs, flat.cpu().numpy()) for specs, flat in buckets]
 
 
-def test_the_trainer_leaves_the_device_and_pushes_the_same_fp8_blocks(device, tiny, tmp_path):
+def test_offloading_frees_the_device_and_keeps_the_pushed_fp8_blocks(device, tiny, tmp_path):
     model = tiny("qwen3", **ALIGNED)
     config = replay_config(tmp_path, model, device | {"model.dtype": "bfloat16"})
-    ((before, away, buckets),) = run_ranks(1, take_a_turn, config, on_gpu=config.cluster.gpus_per_node != 0)
+    ((before, away, buckets),) = run_ranks(1, offload_and_push, config, on_gpu=config.cluster.gpus_per_node != 0)
     assert away < 0.01 * before
     expected = oracle.read_tensors(model)
     for name in [name for name in expected if name.endswith("_proj.weight")]:
@@ -185,13 +186,31 @@ def test_measured_memory_is_within_the_plan(recompute, device, tiny, tmp_path, r
 
 
 @pytest.mark.parametrize("recipe", [pytest.param(recipe, marks=GPU) for recipe in FP8_RECIPES])
-def test_fp8_follows_float32(recipe, tiny, tmp_path, record_property):
+def test_fp8_gradients_differ_from_float32_by_rounding_alone(recipe, tiny, tmp_path, record_property):
     machine = describe_machine()
     if not machine.has_te or recipe not in fp8_recipes(machine.capability):
         pytest.skip(f"{recipe} is not available")
     settings = {"cluster.gpus_per_node": 1, "fp8.recipe": recipe, "algorithm.correction": "none"}
-    record_property("gradient_error", error := gradient_error(tiny("qwen3", **ALIGNED), tmp_path, settings))
-    assert 0.03 < error < 0.5
+    config = replay_config(tmp_path, tiny("qwen3", **ALIGNED), settings | ONE_UPDATE, STEPS[:1])
+    replay(config)
+    ours, exact = (
+        oracle.saved_moments(tmp_path / "run/checkpoints/step-000001"),
+        oracle.train(config, STEPS[:1]).moments,
+    )
+    record_property("gradient_error", relative_error(ours, exact))
+    emulated = fp8.emulated_gradients(config, STEPS[:1], fp8.E5M2 if recipe == "delayed" else fp8.E4M3)
+    fp8.assert_only_fp8_rounding(ours, exact, emulated)
+
+
+def test_the_fp8_check_accepts_other_rounding_and_catches_one_wrong_matrix(tiny, tmp_path):
+    config = replay_config(tmp_path, tiny("qwen3", **ALIGNED), ONE_UPDATE, STEPS[:1])
+    exact, name = oracle.train(config, STEPS[:1]).moments, "model.layers.1.mlp.down_proj.weight"
+    emulated, other = (fp8.emulated_gradients(config, STEPS[:1], fp8.E4M3, per_row) for per_row in (False, True))
+    fp8.assert_only_fp8_rounding(other, exact, emulated)
+    unrelated = 0.4 * other[name].roll(1, dims=0)
+    for wrong, message in [(0.8 * other[name], "scaled"), (other[name] + unrelated, "off"), (exact[name], "too exact")]:
+        with pytest.raises(AssertionError, match=f"{name} is .*{message}"):
+            fp8.assert_only_fp8_rounding(other | {name: wrong}, exact, emulated)
 
 
 @pytest.mark.parametrize("kernel", [pytest.param(name, marks=GPU) for name in ("fa2", "fa4")])

@@ -29,7 +29,7 @@ def tokenizer_with(template):
 
 
 def qwen3_tokenizer(sample_data):
-    """Qwen3's template and added tokens, on the byte vocabulary."""
+    """Give the byte-level tokenizer Qwen3's chat template and added tokens."""
     published = json.loads((sample_data / "models/Qwen3-4B-Instruct-2507/tokenizer_config.json").read_text())
     tokenizer = tokenizer_with(published["chat_template"])
     for token in published["added_tokens_decoder"].values():
@@ -39,7 +39,7 @@ def qwen3_tokenizer(sample_data):
 
 
 def write_calling_model(folder):
-    """Whole calls are single tokens, so that a random model makes them."""
+    """Write a model in whose vocabulary a whole tool call is one token, so that random sampling makes calls."""
     tokenizer = tokenizer_with(WITH_TOOLS)
     calls = [call("search", query=f"q{n}") for n in range(30)] + [call("search", query="nothing"), call("nope")]
     calls += [call("visit", url=f"https://site.test/{n}", goal="g") for n in [*range(20), "dead"]]
@@ -50,7 +50,7 @@ def write_calling_model(folder):
 
 
 class Scripted:
-    """Every episode says the same replies in turn. A reply is text, or ids."""
+    """A scripted engine that gives every episode the same replies in turn, as text or as token ids."""
 
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.replies, self.turns = tokenizer, replies, {}
@@ -68,7 +68,7 @@ class Scripted:
 
 
 def play(folder, settings, replies, tokenizer=None, samples=1, check=False, answer="Paris"):
-    """The episodes of one task, from the real environment and reward."""
+    """Return the episodes of one problem, played by the real environment and scored by the real reward."""
     (folder / "empty.yaml").touch()
     fixed = {"model.path": "m", "data.train": "d", "run.dir": folder / "run", "rollout.environment": "agent"}
     settings = fixed | {"reward.name": "judge"} | settings

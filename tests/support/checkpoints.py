@@ -1,4 +1,4 @@
-"""Damaging checkpoints, and turning them into those of format version 1."""
+"""Helpers that corrupt a checkpoint, or rewrite it in format version 1."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from megarl.launch.resume import with_resume
 
 
 def as_version_1(run):
-    """The two versions differ only in these keys and hidden files. The shards are Megatron's in both."""
+    """Rewrite a checkpoint as version 1, which differs only in these keys and hidden files."""
     for path in run.glob("checkpoints/*/megarl.json"):
         content = json.loads(path.read_text())
         state = {key: value for key, value in content["run"].items() if key != "metrics"}
@@ -27,7 +27,7 @@ def as_version_1(run):
 
 
 def flip_bit(path, at=None):
-    """As a disk does it: the file's size and time stay the same."""
+    """Corrupt a file as a disk does, keeping its size and modification time."""
     data, status = bytearray(path.read_bytes()), path.stat()
     data[len(data) // 2 if at is None else at] ^= 1
     path.write_bytes(data)
@@ -35,7 +35,7 @@ def flip_bit(path, at=None):
 
 
 def flip_tensor_bit(folder, key_prefix="embedding."):
-    """In the values of the largest stored tensor whose key starts so."""
+    """Corrupt the values of the largest stored tensor whose key has this prefix."""
     places = [place for index, place in read_metadata(folder)[1].items() if index.fqn.startswith(key_prefix)]
     place = max(places, key=lambda place: place.length)
     flip_bit(folder / place.relative_path, place.offset + place.length // 2)
@@ -46,7 +46,7 @@ def zero(path):
 
 
 def prepare_resume(config, ranks=1):
-    """The job as a launcher prepares it, and what it said."""
+    """Return the job as a launcher prepares it, and the launcher's messages."""
     notices = []
     job = with_resume(prepare_job(config, ranks=ranks), notices.append)
     return job, "\n".join(notice.text for notice in notices)

@@ -1,4 +1,4 @@
-"""Running the `megarl` command as a user does, and finding whatever it leaves behind."""
+"""Helpers that run the `megarl` command as a user does, and find any process that it leaves behind."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ def reward_func(data_source, solution_str, ground_truth, extra_info):
 
 
 class Command:
-    """All its processes inherit a mark, by which they are found even after their parents are gone."""
+    """A running command. Its processes inherit a variable that identifies them even after their parents exit."""
 
     def __init__(self, *arguments, torchrun=0, environment=None, program=("-m", "megarl")):
         self._mark = uuid.uuid4().hex
@@ -70,7 +70,7 @@ class Command:
             time.sleep(0.002)
 
     def finish(self, status=None):
-        """The output, once the command and every process that it started have ended."""
+        """Return the output, once the command and every process that it started have ended."""
         output = self.process.communicate(timeout=800)[0]
         assert status in (None, self.process.returncode), output[-4000:]
         deadline = time.monotonic() + 20
@@ -86,7 +86,7 @@ def megarl(*arguments, status=0, **options):
 
 
 def write_live_config(folder, model, reward=NOISY_REWARD):
-    """A small run that generates its own rollouts. Returns the config's path; the run goes to `folder`/run."""
+    """Write the config of a small run that generates rollouts into `folder`/run, and return its path."""
     problems = [{"prompt": f"What is {n} + {n * 7}{'?' * n}", "answer": n * 8} for n in range(10)]
     (folder / "reward.py").write_text(reward)
     config = {

@@ -1,4 +1,4 @@
-"""Holding a replayed run to the oracle."""
+"""Helpers that compare a replayed run with the oracle."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tests.support.tiny import ragged_rows, read_jsonl, write_rollouts
 
 STEPS = [ragged_rows(0), ragged_rows(1)]
 
-# A rate at which ratios reach the clip. Adam turns rounding in a gradient below `eps` into a whole step,
+# A learning rate at which ratios reach the clip. Adam turns rounding in a gradient below `eps` into a whole step,
 # so `eps` is far above rounding.
 SETTINGS = {"optim.lr": 3e-3, "optim.eps": 1e-3, "optim.weight_decay": 0.1, "train.minibatch_rows": 8}
 

@@ -4,7 +4,7 @@ import torch
 
 
 def minibatch_loss(config, pass_number, scores, old, frozen, advantages):
-    """The loss, and how many tokens the clip stopped."""
+    """Return the loss and the number of clipped tokens."""
     algorithm, clipped = config.algorithm, 0
     logprobs, entropies = zip(*scores, strict=True)
     ratios = [(now - before).exp() for now, before in zip(logprobs, old, strict=True)]

@@ -32,6 +32,6 @@ def stand_in_for_the_kernel(set_attribute=setattr, bottom_right=True):
 
 
 def use_kernels(choices, stop):
-    """For `replay`'s `inject`."""
+    """Make this rank use the given kernels. Pass it as the `inject` of `replay`."""
     stand_in_for_the_kernel()
     preflight.choose_kernels = lambda *_: Kernels(**choices)

@@ -1,4 +1,4 @@
-"""The methods on plain transformers and torch.optim.AdamW, one row at a time. Shares no arithmetic with megarl."""
+"""The oracle trains on plain transformers and torch.optim.AdamW, a row at a time, and shares no formula with megarl."""
 
 import copy
 import statistics
@@ -25,7 +25,7 @@ def read_tensors(folder):
 
 
 def score(model, prompt, output, temperature=1.0):
-    """Log-probs and entropies of the output tokens."""
+    """Return the log-probs and entropies of the output tokens."""
     logits = model(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs[range(len(output)), list(output)], -(logprobs.exp() * logprobs).sum(-1)
@@ -34,16 +34,18 @@ def score(model, prompt, output, temperature=1.0):
 @dataclass
 class Trained:
     weights: dict
-    moments: dict  # Adam's first: a weighted sum of every clipped gradient.
+    moments: dict  # Adam's first moments, a weighted sum of every clipped gradient.
     losses: list
     norms: list
     clipped: int
     critic_norms: list
 
 
-def train(config, steps, rates=None):
+def train(config, steps, rates=None, patch_model=None):
     algorithm, optim, temperature = config.algorithm, config.optim, config.rollout.temperature
     model = load_hf(config.model.path)
+    if patch_model:
+        patch_model(model)
     reference = copy.deepcopy(model).requires_grad_(False)
     adam, critic = _adam(model, optim, optim.lr), _Critic(config) if algorithm.advantage == "gae" else None
     losses, norms, clipped = [], [], 0
@@ -84,8 +86,8 @@ def _weight(config, log_ratios):
     return ratio.clamp(max=cap) if "truncate" in config.correction else ratio * ((1 / cap <= ratio) & (ratio <= cap))
 
 
-def _adam(model, optim, rate):
-    return torch.optim.AdamW(model.parameters(), rate, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
+def _adam(model, optim, lr):
+    return torch.optim.AdamW(model.parameters(), lr, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
 
 
 def _step(model, adam, loss, optim):
@@ -108,7 +110,7 @@ class _Critic:
         return hidden[0, len(row["prompt_ids"]) - 1 : -1] @ self.model.value_head
 
     def train(self, rows, old, frozen):
-        """Returns the whitened advantages, which come from the values before these updates."""
+        """Return the whitened advantages, which come from the values before these updates."""
         config, algorithm = self.config, self.config.algorithm
         before, raw = [self.values(row).detach() for row in rows], []
         for row, values, penalties in zip(rows, before, map(torch.sub, old, frozen), strict=True):
@@ -133,7 +135,7 @@ class _Critic:
 
 
 def saved_moments(checkpoint, kind="exp_avg"):
-    """Adam's first moments, or the master weights, read with torch's own loader, under Hugging Face names."""
+    """Read Adam's first moments or the master weights with torch's own loader, under Hugging Face names."""
     prefix = f"optimizer.state.{kind}."
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     state = {key: torch.empty(entry.size) for key, entry in entries.items() if key.startswith(prefix)}
@@ -143,14 +145,12 @@ def saved_moments(checkpoint, kind="exp_avg"):
 
 
 def _advantages(rows, algorithm):
-    groups, deviation = {}, statistics.stdev if algorithm.std == "sample" else statistics.pstdev
+    groups, std = {}, statistics.stdev if algorithm.std == "sample" else statistics.pstdev
     for n, row in enumerate(rows):
         groups.setdefault(row["group"], {})[row.get("episode", f"row {n}")] = row["reward"]
     members = [list(groups[row["group"]].values()) for row in rows]
     return [
-        (row["reward"] - statistics.mean(rewards)) / (deviation(rewards) + algorithm.std_epsilon)
-        if len(rewards) > 1
-        else 0.0
+        (row["reward"] - statistics.mean(rewards)) / (std(rewards) + algorithm.std_epsilon) if len(rewards) > 1 else 0.0
         for row, rewards in zip(rows, members, strict=True)
     ]
 

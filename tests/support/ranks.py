@@ -1,4 +1,4 @@
-"""Real ranks for tests. A CPU's are forked from one process that has paid for the imports."""
+"""Real ranks for tests. CPU ranks are forked from one process that has already imported Megatron."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -27,9 +27,9 @@ _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 def run_ranks(count, function, *arguments, seconds=240, on_gpu=False):
-    """Each rank's result. A MegarlError is raised again here, provided that every rank met it."""
+    """Run a function on each rank and return the results, or raise the MegarlError that every rank raised."""
     with tempfile.TemporaryDirectory() as scratch:
-        context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT  # The fork server is a CPU's.
+        context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT  # CUDA cannot be forked.
         ranks = [
             context.Process(target=_main, args=(scratch, n, count, on_gpu, function, arguments)) for n in range(count)
         ]
@@ -75,7 +75,7 @@ def replay_on_this_rank(config, ranks, inject):
 
 
 def _machines(config):
-    """None is this machine as it is. Where ranks outnumber its GPUs, it is described with as many as they need."""
+    """Describe this machine with a GPU for each rank if it has fewer, and otherwise return None."""
     wanted = config.cluster.gpus_per_node
     if wanted in (0, "auto") or wanted <= torch.cuda.device_count():
         return None

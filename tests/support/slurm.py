@@ -103,7 +103,7 @@ class Cluster:
         self._inits[node].wait()
 
     def job_processes(self):
-        """The command lines of what jobs have started and is still there."""
+        """Return the command lines of the jobs' processes that are still running."""
         namespaces = [f"/proc/{init.pid}/ns/net" for init in self._inits.values() if init.poll() is None]
         namespaces, found = {Path(path).readlink() for path in namespaces}, []
         for process in psutil.process_iter():

@@ -15,7 +15,7 @@ from megarl.platform.megatron_patches import _on_cpu, _Overlay
 REFERENCE_FP8 = "transformer_engine.pytorch.custom_recipes.reference_current_scaling.current_scaling_ref_factory"
 
 
-def product(a, transpose_a, b, transpose_b):
+def matmul(a, transpose_a, b, transpose_b):
     return (b.flatten(0, -2).T if transpose_b else b) @ (a.T if transpose_a else a.flatten(0, -2))
 
 
@@ -25,7 +25,7 @@ def write(target, result, accumulate):
 
 def gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, bias_dtype, gelu, gelu_in, grad, *rest, **_):
     assert quantizer is None and not gelu
-    result, (_workspace, _size, accumulate, *_) = product(a, transpose_a, b, transpose_b), rest
+    result, (_workspace, _size, accumulate, *_) = matmul(a, transpose_a, b, transpose_b), rest
     result = result if bias is None or grad else result + bias
     bias_grad = b.flatten(0, -2).sum(0) if bias is not None and grad else None
     return result if out is None else write(out, result, accumulate), bias_grad, None, None
@@ -34,7 +34,7 @@ def gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, bias_dtype
 def grouped_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, bias, bias_dtype, single_output, *rest):
     _gelu_in, _grad, _workspaces, _size, accumulate, *_ = rest
     for left, right, target in zip(a, b, out[0].split(list(splits)) if single_output else out, strict=True):
-        write(target, product(left, transpose_a, right, transpose_b), accumulate)
+        write(target, matmul(left, transpose_a, right, transpose_b), accumulate)
     return bias
 
 
@@ -51,7 +51,7 @@ def rmsnorm_bwd(dy, x, scale, weight, *_):
 
 
 def rope(direction):
-    """Transformer Engine's own unfused form. The backward pass turns the other way."""
+    """Return Transformer Engine's unfused RoPE. The backward pass rotates in the opposite direction."""
     return lambda x, angles, *_: te.attention.rope.apply_rotary_pos_emb(x, direction * angles, "sbhd", fused=False)
 
 
