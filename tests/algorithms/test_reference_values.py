@@ -1,6 +1,6 @@
 """Advantages and losses against values computed with the papers' own functions.
 
-A test named d1, d2 and so on covers a place where megarl departs from them on purpose; see docs/methods.md.
+docs/methods.md lists where megarl departs from them on purpose.
 """
 
 import json
@@ -93,7 +93,7 @@ def test_group_advantages(name):
     close(advantages, case["expected"]["advantages"])
 
 
-def test_d16_a_group_of_one_gets_zero_where_the_reference_gives_its_reward():
+def test_a_group_of_one_gets_zero_where_the_reference_gives_its_reward():
     case = CASES["grpo_degenerate"]
     expected = np.array(case["expected"]["advantages"])
     expected[3] = 0
@@ -131,7 +131,7 @@ def test_policy_loss(name):
 
 
 @pytest.mark.parametrize("name", named("acpo_scope"))
-def test_d1_acpo_scopes(name):
+def test_acpo_shares_statistics_within_each_scope(name):
     loss, gradient, *_ = policy_loss(CASES[name], CASES[name]["params"]["micro_batches"])
     close(loss, CASES[name]["expected"]["loss"])
     close(gradient, CASES[name]["expected"]["grad_log_prob"])
@@ -180,7 +180,7 @@ def test_verification_quota(name):
     assert quotas == CASES[name]["expected"]["per_prompt"]
 
 
-def test_d2_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
+def test_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
     case = CASES["dapo_seq-mean-token-sum-norm"]
     loss, gradient, _, mask = policy_loss(case, horizon=6)
     close(loss * len(mask), case["expected"]["loss"])
@@ -195,7 +195,7 @@ def test_d2_sum_norm_also_divides_by_the_rows_which_the_reference_does_not():
         ("token_mean_short_last", "token_mean_whole"),
     ],
 )
-def test_d2_d5_any_split_gives_the_unsplit_loss(name, unsplit):
+def test_any_split_gives_the_unsplit_loss(name, unsplit):
     loss, gradient, *_ = policy_loss(CASES[name], CASES[name]["params"]["micro_batches"])
     close(loss, CASES[unsplit]["expected"]["loss"])
     close(gradient, CASES[unsplit]["expected"]["grad_log_prob"])
@@ -239,7 +239,7 @@ def test_schedules(settings, rates):
 
 
 @pytest.mark.parametrize("name", named("turn_rows"))
-def test_d13_turn_rows_under_each_clip_schedule(name):
+def test_turn_rows_under_each_clip_schedule(name):
     params, given, expected = CASES[name]["params"], tensors(CASES[name]), CASES[name]["expected"]
     low, mask = params["clip_range"], given["mask"]
     config = AlgorithmConfig(

@@ -220,7 +220,7 @@ def test_prompts_that_begin_alike_or_contain_each_other(harness):
     assert harness.gap(harness.sample(Sampling(4), range(2), prompts).result()) < 1e-4
 
 
-def test_pitfall_4_a_turn_that_is_given_up_and_asked_again_has_only_its_own_logprobs(harness):
+def test_a_turn_that_is_given_up_and_asked_again_has_only_its_own_logprobs(harness):
     abandoned = harness.sample(Sampling(900), [5])
     time.sleep(0.1)
     assert abandoned.cancel()

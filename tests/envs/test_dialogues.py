@@ -64,7 +64,7 @@ def tokenizer(request):
     return tokenizer_with({"tools": WITH_TOOLS, "no tools": CHAT_TEMPLATE}.get(request.param, DROPS_REASONING))
 
 
-def test_pitfall_2_turns_extend_each_other_or_the_loss_is_counted(tokenizer, settings, tmp_path):
+def test_turns_extend_each_other_or_the_loss_is_counted(tokenizer, settings, tmp_path):
     (episode,) = play(tmp_path, settings, TURNS, tokenizer)
     rows, tree = episode.rows, build_tree([row.input_ids for row in episode.rows], share=True)
     lost = [len(a.input_ids) - common_prefix(a.input_ids, b.prompt_ids) for a, b in pairwise(rows)]
@@ -76,7 +76,7 @@ def test_pitfall_2_turns_extend_each_other_or_the_loss_is_counted(tokenizer, set
         assert lost == [0, 0] and episode.counts["rewritten_tokens"] == 0
 
 
-def test_pitfall_3_ids_built_turn_by_turn_equal_the_whole_rendering(tokenizer, settings, tmp_path):
+def test_ids_built_turn_by_turn_equal_the_whole_rendering(tokenizer, settings, tmp_path):
     settings["agent.tools"] = f"[{tmp_path}/mine.py:echo]"
     (episode,) = play(tmp_path, settings, TURNS, tokenizer)
     parameters = {
@@ -103,7 +103,7 @@ def test_pitfall_3_ids_built_turn_by_turn_equal_the_whole_rendering(tokenizer, s
         assert row.prompt_ids.tolist() == tokenizer.encode(whole)
 
 
-def test_pitfall_4_an_overflowing_episode_stays_in_budget_and_is_scored(tokenizer, settings, tmp_path):
+def test_an_overflowing_episode_stays_in_budget_and_is_scored(tokenizer, settings, tmp_path):
     replies = [call("echo", text="x", times=5000)]
     opening = len(play(tmp_path, settings, ["."], tokenizer)[0].rows[0].prompt_ids)
     settings |= {"agent.max_observation_chars": 200, "agent.max_context_tokens": opening + 500}
@@ -149,7 +149,7 @@ def test_any_text_survives_encoding_and_gives_no_added_token():
         assert tokenizer.decode(ids) == text and not np.isin(ids, list(tokenizer.added_tokens_decoder)).any()
 
 
-def test_d14_mistakes_become_text_without_keys_and_the_last_call_is_not_run(settings, tmp_path, capfd):
+def test_mistakes_become_text_without_keys_and_the_last_call_is_not_run(settings, tmp_path, capfd):
     replies = [call("nope"), call("echo", times="many"), call("leak"), call("slow"), call("echo", text="late")]
     (episode,) = play(tmp_path, settings | {"agent.max_turns": 5, "agent.tool_seconds": 0.2}, replies)
     unknown, bad, leak, slow = observations(episode)

@@ -71,7 +71,7 @@ def test_visit_contacts_only_the_reader_whatever_the_model_or_the_reader_names(r
 
 @pytest.mark.parametrize("service", ["serper", "reader", "judge"])
 @pytest.mark.parametrize("fault", ["429", "500", "hang", "malformed"])
-def test_d12_d17_a_fault_is_retried_and_an_outage_fails_the_episode(service, fault, run, services, tmp_path):
+def test_a_fault_is_retried_and_an_outage_fails_the_episode(service, fault, run, services, tmp_path):
     malformed = status(200, " " if service == "reader" else '{"organic": [')
     injected = {"429": status(429), "500": status(500), "hang": hang, "malformed": malformed}[fault]
     limit = {"serper": "tools.search_seconds", "reader": "tools.reader_seconds", "judge": "reward.judge_seconds"}[
@@ -85,7 +85,7 @@ def test_d12_d17_a_fault_is_retried_and_an_outage_fails_the_episode(service, fau
     assert healed.score.reward is not None and healed.counts["tool_errors"] == 0
 
 
-def test_d17_running_out_of_credit_fails_the_episode_and_a_dead_page_does_not(run, services):
+def test_running_out_of_credit_fails_the_episode_and_a_dead_page_does_not(run, services):
     services.faults["serper"] += [status(400, '{"message":"Not enough credits"}'), status(400, "Query too long")]
     services.faults["reader"].append(status(402))
     assert "Not enough credits" in run([SEARCH, ANSWER])[0].score.error and "402" in run([VISIT, ANSWER])[0].score.error

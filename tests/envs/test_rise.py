@@ -79,7 +79,7 @@ def test_zero_rl_trains_no_critique_and_is_still_evaluated_on_one_for_each_solut
     assert [len(group.episodes) for group in play(critique=False, is_training=False)] == [3, 1, 1, 1]
 
 
-def test_d7_a_long_solution_loses_its_middle_and_is_counted():
+def test_a_long_solution_loses_its_middle_and_is_counted():
     _, group = play(["start " + "x" * 2000 + " \\boxed{42}"], limit=600, critiques=1)
     prompt = prompt_of(group)
     assert len(group.rows[0].prompt_ids) <= 600 and group.counts == {"shortened": 1}
@@ -88,7 +88,7 @@ def test_d7_a_long_solution_loses_its_middle_and_is_counted():
     assert solved.counts["unfit"] == 1
 
 
-def test_d15_a_crashed_grading_is_never_critiqued_and_other_rewards_go_through_the_map():
+def test_a_crashed_grading_is_never_critiqued_and_other_rewards_go_through_the_map():
     solved, *rated = play(["crash", "odd", "no idea"], critiques=6)
     assert [group.problem.answer for group in rated] == ["-1.0"] and solved.counts["unrated"] == 1
     assert play(["odd"], critiques=1, ratings=[[0.3, -0.5]])[1].problem.answer == "-0.5"

@@ -22,4 +22,4 @@ def test_the_servers_follow_the_trainer(gpus, overrides, gap, tiny, tmp_path):
     megarl("train", conf, f"cluster.gpus_per_node={gpus}", "run.steps=12", "run.save_every=2", *overrides.split())
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert all(line["rollout/logprob_gap"] < gap for line in lines)
-    assert lines[-1]["memory/peak_gib"] < 1.2 * lines[2]["memory/peak_gib"], "pitfall 23: buckets are released"
+    assert lines[-1]["memory/peak_gib"] < 1.2 * lines[2]["memory/peak_gib"], "buckets are released"

@@ -172,7 +172,7 @@ def test_settings_that_part_the_two_fp8_grids_are_named(settings, head_dim, mess
 
 
 @pytest.mark.parametrize(("recipe", "multiple"), list(zip(FP8_RECIPES, (16, 16, 128, 32), strict=True)))
-def test_pitfall_24_every_shard_of_a_packed_batch_is_aligned(recipe, multiple):
+def test_every_shard_of_a_packed_batch_is_aligned(recipe, multiple):
     rng = np.random.default_rng(0)
     for tp, cp in ((1, 1), (2, 1), (1, 3), (4, 2)):
         layout = plan_layout(ParallelConfig(tp=tp, cp=cp), MODEL, tp * cp, True, recipe)
@@ -182,7 +182,7 @@ def test_pitfall_24_every_shard_of_a_packed_batch_is_aligned(recipe, multiple):
             assert size and size % (tp * cp * multiple) == size % (2 * cp) == 0
 
 
-def test_pitfall_25_a_block_of_zeros_stays_finite_and_restores_to_zero():
+def test_a_block_of_zeros_stays_finite_and_restores_to_zero():
     weight = torch.randn(256, 300).bfloat16()
     weight[:128, 128:256] = 0
     values, scales = quantize_blocks(weight)
@@ -192,7 +192,7 @@ def test_pitfall_25_a_block_of_zeros_stays_finite_and_restores_to_zero():
 
 
 @pytest.mark.parametrize(("model", "skip"), [(MODEL, "model.layers.1,down_proj"), (MOE, "self_attn,layers.10.mlp")])
-def test_pitfall_26_one_skip_list_drives_the_sender_and_sglangs_own_rule(model, skip, configure, sglang_source):
+def test_one_skip_list_drives_the_sender_and_sglangs_own_rule(model, skip, configure, sglang_source):
     config = configure(f"fp8.rollout=true fp8.rollout_skip=[{skip}]")
     check_fp8_rollout(config, H100, model)
     names, shapes = quantized_names(model, config.fp8.rollout_skip), hf_shapes(model)
@@ -224,7 +224,7 @@ def test_pitfall_26_one_skip_list_drives_the_sender_and_sglangs_own_rule(model, 
         ("fp8.rollout_skip=[layer.0]", "no projection is in layer.0"),
     ],
 )
-def test_pitfall_26_unaligned_shards_and_half_skipped_layers_are_refused(settings, message, configure):
+def test_unaligned_shards_and_half_skipped_layers_are_refused(settings, message, configure):
     with pytest.raises(UserError, match=message):
         check_fp8_rollout(configure(f"fp8.rollout=true {settings}"), H100, MODEL)
 

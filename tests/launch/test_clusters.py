@@ -154,9 +154,7 @@ def test_torchrun_refuses_a_head_whose_name_leads_to_loopback(cluster, tiny, tmp
         pytest.param("qwen3_moe", "parallel.ep=2 train.offload_optimizer=true", marks=full),
     ],
 )
-def test_pitfall_23_taking_turns_in_shared_memory_changes_nothing_and_keeps_no_bucket(
-    family, overrides, tiny, tmp_path
-):
+def test_taking_turns_in_shared_memory_changes_nothing_and_keeps_no_bucket(family, overrides, tiny, tmp_path):
     conf, run = write_live_config(tmp_path, tiny(family)), tmp_path / "run"
     settings = [*overrides.split(), "rollout.engine=sglang", "rollout.push=shared_memory", "rollout.bucket_mb=0.05"]
     with Command(

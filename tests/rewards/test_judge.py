@@ -37,7 +37,7 @@ def judge(services):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c["function"] == "judge_verdict"], ids=lambda case: case["id"])
-def test_d12_reference_verdicts(case):
+def test_verdicts_match_the_reference_cases(case):
     """An empty reply, which the reference scores 0, has no verdict."""
     assert read_verdict(case["response"]) is (bool(case["expected_reward"]) if case["response"] else None)
 
@@ -82,11 +82,11 @@ VERDICTS = {
 
 
 @pytest.mark.parametrize(("reply", "verdict"), [(reply, v) for v, replies in VERDICTS.items() for reply in replies])
-def test_d12_only_a_clear_verdict_counts(reply, verdict):
+def test_only_a_clear_verdict_counts(reply, verdict):
     assert read_verdict(reply) is verdict
 
 
-def test_d12_words_within_an_explanation_change_no_verdict():
+def test_words_within_an_explanation_change_no_verdict():
     rng, words = random.Random(0), ["correct", "incorrect", "yes", "Correct.", ",", "\n", " ", "the", "**", "<think>"]
     for _ in range(1000):
         noise = "".join(rng.choices(words, k=6)) + " and so on"

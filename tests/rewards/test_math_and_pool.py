@@ -54,7 +54,7 @@ def moody(tmp_path):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c["function"] == "acpo_math"], ids=lambda case: case["id"])
-def test_d10_acpo_reference_cases(case):
+def test_the_math_reward_matches_acpos_reference_cases(case):
     assert math_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
 
 
@@ -115,7 +115,7 @@ def test_a_reward_file_that_cannot_work_is_refused(source, message, tmp_path):
 @pytest.mark.parametrize(
     "case", [c for c in CASES if c["function"] in ("rise_generation", "rise_verification")], ids=lambda case: case["id"]
 )
-def test_d9_rise_reference_cases(case):
+def test_the_rise_reward_matches_its_reference_cases(case):
     assert rise_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
 
 

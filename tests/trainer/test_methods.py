@@ -30,7 +30,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", [*list(LAYOUTS)[:-1], pytest.param("tp2-sp-dp2", marks=pytest.mark.full)])
 @pytest.mark.parametrize("method", [ACPO, PPO], ids=["acpo", "ppo"])
-def test_d1_d3_d6_every_layout(method, layout, tiny, tmp_path):
+def test_acpo_and_ppo_equal_the_oracle_on_every_layout(method, layout, tiny, tmp_path):
     ranks, settings = LAYOUTS[layout]
     config = replay_config(tmp_path, tiny(), method | settings)
     replay(config, ranks)
@@ -111,7 +111,7 @@ def test_the_example_plug_ins_train(tiny, tmp_path):
         ({"advantage": "examples.advantage_plugin:leave_one_out"}, 1),
     ],
 )
-def test_pitfall_9_one_right_answer_among_four_has_a_bounded_advantage(settings, first):
+def test_one_right_answer_among_four_has_a_bounded_advantage(settings, first):
     config = AlgorithmConfig(**settings)
     advantages = make_estimator(config)(np.array([1.0, 0, 0, 0, 5]), np.array([0, 0, 0, 0, 1]), config)
     assert advantages == pytest.approx([first, *[-first / 3] * 3, 0], rel=1e-5)
