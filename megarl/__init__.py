@@ -11,6 +11,7 @@ from megarl.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
     from megarl.config.load import load_config
+    from megarl.config.methods import Needs
     from megarl.config.schema import AlgorithmConfig
     from megarl.core.errors import ServiceError, ToolError, UserError
     from megarl.core.records import Episode, Group, Row, Score, Task
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from megarl.envs.environment import Environment, Sampler
 
 __all__ = [
-    "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "Group", "LossInputs", "Objective", "Row",
-    "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError", "UserError", "load_config",
+    "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "Group", "LossInputs", "Needs", "Objective",
+    "Row", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError", "UserError", "load_config",
 ]  # fmt: skip
 
 # In the order of their cost: only the last imports torch.

@@ -18,7 +18,7 @@ from omegaconf.errors import (
 
 from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
-from megarl.config.presets import PRESETS
+from megarl.config.methods import METHODS
 from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.rules import check_addresses, check_reward_file, check_rules
 from megarl.config.schema import Config, RewardConfig
@@ -80,8 +80,8 @@ def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
             *(_read_layers(find_config("The config file", path), ()) if path else []),
             *map(_parse_override, overrides),
         ]
-        preset = PRESETS.get(str(OmegaConf.merge(asdict(Config()), *layers).algorithm.name), {})
-        merged = OmegaConf.merge(asdict(Config()), preset, *layers)
+        method = METHODS.get(str(OmegaConf.merge(asdict(Config()), *layers).algorithm.name))
+        merged = OmegaConf.merge(asdict(Config()), method.defaults if method else {}, *layers)
         tree = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except (GrammarParseError, InterpolationKeyError, UnsupportedInterpolationType) as error:
         raise UserError(

@@ -3,6 +3,7 @@
 import re
 from operator import attrgetter
 
+from megarl.config.methods import OBJECTIVES
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
 from megarl.core.errors import UserError, nearest
 from megarl.core.placeholders import placeholders
@@ -45,17 +46,23 @@ def check_rules(config: Config) -> None:
     if not rollout.replay:
         check_addresses(config)
     check_reward_file(reward)
+    objective = OBJECTIVES.get(algorithm.objective)
     rules = [
         (
-            algorithm.clip_schedule != "constant" and algorithm.objective == "acpo",
-            "ACPO sets its own clip widths, so algorithm.clip_schedule must be constant.",
+            algorithm.clip_schedule != "constant" and objective and not objective.follows_clip_schedule,
+            f"algorithm.objective={algorithm.objective} sets its own clip range, so algorithm.clip_schedule must be "
+            "constant.",
+        ),
+        (
+            objective and objective.needs.critic and not algorithm.has_critic,
+            f"algorithm.objective={algorithm.objective} needs a critic. Set algorithm.advantage=gae.",
         ),
         (
             not all(isinstance(m.get(key), str) for m in config.agent.examples or [] for key in ("role", "content")),
             "Each of agent.examples needs a `role` and a `content`, both text.",
         ),
         (
-            algorithm.kl_reward and algorithm.advantage != "gae",
+            algorithm.kl_reward and not algorithm.has_critic,
             "algorithm.kl_reward is part of algorithm.advantage=gae. For a KL loss term, use algorithm.kl_coef.",
         ),
         (algorithm.acpo_min > algorithm.acpo_max, "algorithm.acpo_min must not be above algorithm.acpo_max."),

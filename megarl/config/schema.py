@@ -2,7 +2,14 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from megarl.config.methods import ADVANTAGES, METHODS, OBJECTIVES, Needs
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[tuple(METHODS)]
 
 Auto = Literal["auto"]
 Aggregation = Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
@@ -11,12 +18,11 @@ Deviation = Literal["sample", "population", "none"]
 Correction = Literal["none", "token_truncate", "sequence_truncate", "token_mask", "sequence_mask"]
 OptimizerFormat = Literal["reshardable", "fixed_layout"]
 
-OBJECTIVES = ("clipped", "acpo", "cispo", "ar_lopti", "entropy_top", "entropy_bottom")
 RESEARCH_TOOLS = ("search", "visit")
 # Settings that take one of these names, or the user's code as `file.py:name` or `package.module:name`.
 PLUGIN_SETTINGS = {
-    "algorithm.objective": OBJECTIVES,
-    "algorithm.advantage": ("group", "gae"),
+    "algorithm.objective": tuple(OBJECTIVES),
+    "algorithm.advantage": tuple(ADVANTAGES),
     "rollout.environment": ("single_turn", "rise", "agent"),
     "agent.tools": RESEARCH_TOOLS,
 }
@@ -90,10 +96,8 @@ class DataConfig:
 
 @dataclass
 class AlgorithmConfig:
-    name: Literal["grpo", "dapo", "acpo", "cispo", "ar_lopti", "entropy_top", "entropy_bottom", "ppo", "rise"] = (
-        setting("grpo", "The method. It sets the defaults of other keys; see [Methods](methods.md).")
-    )
-    objective: str = setting("clipped", f"The token loss: {_listed(OBJECTIVES)}, or a plug-in.")
+    name: MethodName = setting("grpo", "The method. It sets the defaults of other keys; see [Methods](methods.md).")
+    objective: str = setting("clipped", f"The token loss: {_listed(tuple(OBJECTIVES))}, or a plug-in.")
     advantage: str = setting("group", "`group`, `gae`, which trains a critic, or a plug-in.")
     std: Deviation = setting("sample", "The group's deviation that divides its advantages.")
     std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)
@@ -141,6 +145,27 @@ class AlgorithmConfig:
     lam: float = setting(1.0, "GAE: lambda.", at_least=0, at_most=1)
     kl_reward: float = setting(0.0, "GAE: the weight of the KL penalty in each token's reward.", at_least=0)
     kwargs: dict[str, Any] = setting({}, "For plug-ins to read.")
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether the advantage estimator trains a critic."""
+        return self.advantage in ADVANTAGES and ADVANTAGES[self.advantage].needs.critic
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a KL term or a built-in needs a frozen reference policy."""
+        entries = OBJECTIVES.get(self.objective), ADVANTAGES.get(self.advantage)
+        return bool(self.kl_coef or self.kl_reward) or any(entry.needs.reference for entry in entries if entry)
+
+    @property
+    def compares_samples(self) -> bool:
+        """Whether advantages compare the samples of a prompt, so that a single sample gets 0."""
+        return self.advantage in ADVANTAGES and ADVANTAGES[self.advantage].compares_samples
+
+    @property
+    def may_pass_twice(self) -> bool:
+        """Whether the objective may go through a rollout more than once. Any plug-in may."""
+        return self.objective not in OBJECTIVES or OBJECTIVES[self.objective].passes > 1
 
 
 @dataclass
@@ -453,3 +478,19 @@ class Config:
             return self.algorithm.correction
         differs = self.rollout.max_staleness or self.fp8.rollout or self.fp8.recipe
         return "token_truncate" if differs and self.algorithm.old_logprobs == "trainer" else "none"
+
+    def needs(self, objective: Needs | None = None) -> Needs:
+        """Return all that the objective, the advantage estimator and the loss settings need from the trainer.
+
+        Pass `Objective.needs` once the objective is loaded. Without it, a plug-in is taken to need the defaults.
+        """
+        algorithm = self.algorithm
+        if objective is None:
+            objective = OBJECTIVES[algorithm.objective].needs if algorithm.objective in OBJECTIVES else Needs()
+        needs = objective | Needs(
+            old_logprobs=bool(algorithm.kl_reward) or self.correction != "none",
+            entropy_gradient=bool(algorithm.entropy_coef),
+            reference=algorithm.has_reference,
+            all_rows=bool(algorithm.entropy_coef or algorithm.kl_coef) or algorithm.has_critic,
+        )
+        return needs | ADVANTAGES[algorithm.advantage].needs if algorithm.advantage in ADVANTAGES else needs

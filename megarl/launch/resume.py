@@ -87,7 +87,7 @@ def _refuse_changes(job: Job, run: dict[str, Any], path: Path) -> None:
         if key in changed:
             old, new = changed[key]
             raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_START_ANEW}")
-    if job.config.algorithm.advantage == "gae" and "critic" not in run["state"]["progress"]:
+    if job.config.algorithm.has_critic and "critic" not in run["state"]["progress"]:
         raise UserError(f"algorithm.advantage=gae needs a critic, and {path} has none. {_START_ANEW}")
     if run["optimizer_format"] == "fixed_layout":
         now = asdict(job.layout) | {"stage_layers": list(job.layout.stage_layers)}

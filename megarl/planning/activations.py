@@ -49,8 +49,7 @@ def padding_bytes(config: Config, model: Architecture, layout: Layout, stage: in
 
 
 def _count_models(config: Config) -> int:
-    algorithm = config.algorithm
-    return 1 + (algorithm.advantage == "gae") + bool(algorithm.kl_coef or algorithm.kl_reward)
+    return 1 + config.algorithm.has_critic + config.algorithm.has_reference
 
 
 class _Pass:
@@ -195,11 +194,11 @@ class _Pass:
 
     def _head_backward(self) -> float:
         """The weight's gradient in float32, and beside it a chunk's logits and their gradient, or the final cast."""
-        copies = 2 if self._config.algorithm.entropy_coef else 1.5 if self._width < 4 else 1
+        copies = 2 if self._config.needs().entropy_gradient else 1.5 if self._width < 4 else 1
         beside = max(copies * self._logits(), self._embedding * (self._width < 4))
         return self._head_inputs() + self._embedding * 4 / self._width + beside
 
     def _value_head(self) -> float:
         """A critic's float32 copy of the trained positions, and its gradient."""
-        has_critic = self._config.algorithm.advantage == "gae"
+        has_critic = self._config.algorithm.has_critic
         return (self._head_inputs() + 8 * self._predictions * self._model.hidden) * has_critic

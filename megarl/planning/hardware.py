@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.config.schema import OBJECTIVES, Config
+from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.core.system.network import LOOPBACK
 from megarl.models.architecture import Architecture
@@ -52,8 +52,7 @@ def offloads_whole_state(config: Config, is_shared: bool) -> bool:
 def wants_rollback_copy(config: Config, is_shared: bool) -> bool:
     """Whether undoing half a step takes a further copy of each rank's weights and optimizer state on the host."""
     algorithm = config.algorithm
-    may_pass_twice = algorithm.objective == "ar_lopti" or algorithm.objective not in OBJECTIVES
-    has_several_updates = bool(config.train.minibatch_rows) or algorithm.advantage == "gae" or may_pass_twice
+    has_several_updates = bool(config.train.minibatch_rows) or algorithm.has_critic or algorithm.may_pass_twice
     return bool(config.checkpoint.rollback) and has_several_updates and not offloads_whole_state(config, is_shared)
 
 

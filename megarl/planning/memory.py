@@ -112,12 +112,12 @@ def _width(config: Config) -> int:
 
 
 def _has_reference(config: Config) -> bool:
-    return bool(config.algorithm.kl_coef or config.algorithm.kl_reward)
+    return config.algorithm.has_reference
 
 
 def _learners(config: Config, model: Architecture, layout: Layout, stage: int, on_gpu: bool = True) -> list[Bytes]:
     """The policy's state, and a critic's."""
-    models = [model, model.as_critic()] if config.algorithm.advantage == "gae" else [model]
+    models = [model, model.as_critic()] if config.algorithm.has_critic else [model]
     return [state_bytes(each, layout, weight_dtype(config, on_gpu), stage) for each in models]
 
 

@@ -62,7 +62,7 @@ class Tasks:
         notices += [Notice(warning, True) for warning in self._warnings]
         if skipped := [*self.train.skipped, *self.held_out.skipped]:
             notices.append(Notice(f"{len(skipped)} rows were skipped; {skipped[0]}", True))
-        if self.train and self._job.config.rollout.samples == 1 and self._job.config.algorithm.advantage == "group":
+        if self.train and self._job.config.rollout.samples == 1 and self._job.config.algorithm.compares_samples:
             notices.append(Notice("with rollout.samples=1 every advantage is 0, so rewards teach nothing", True))
         return notices + [
             Notice(f"{prompts.overlong} {name} prompts are longer than {self._limit} tokens and were {verb}", True)

@@ -6,9 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.config.schema import AlgorithmConfig
 from megarl.core.records import Floats
 
 _LARGEST_EXPONENT = 24  # Far above ordinary rewards, and far enough above the epsilon of `whitening` to ignore it.
+
+
+def estimate(rewards: Floats, values: Floats, config: AlgorithmConfig) -> Floats:
+    """Return one row's advantages for `algorithm.advantage=gae`. All arrays are [tokens]."""
+    return generalized_advantages(rewards, values, config.gamma, config.lam)
 
 
 def token_rewards(score: float, divergence: Floats, kl_reward: float) -> Floats:

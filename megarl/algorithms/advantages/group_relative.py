@@ -13,6 +13,11 @@ Estimator = Callable[[Floats, Ints, AlgorithmConfig], Floats]
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+def estimate(rewards: Floats, groups: Ints, config: AlgorithmConfig) -> Floats:
+    """Return the advantages for `algorithm.advantage=group`. All arrays are [episodes]."""
+    return group_advantages(rewards, groups, config.std, config.std_epsilon)
+
+
 def group_advantages(rewards: Floats, groups: Ints, std: Deviation, epsilon: float) -> Floats:
     """Each reward less its group's mean, over the group's deviation. Members need not be adjacent."""
     _, first, member_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)

@@ -7,8 +7,6 @@ from megarl.algorithms.objectives.interface import LossInputs, TokenLoss
 
 
 class ArLopti(Clipped):
-    passes = 2
-
     def token_loss(self, inputs: LossInputs) -> TokenLoss:
         config, probability = self.config, inputs.old_logprobs.exp()
         advantages = (config.ar_alpha * probability + config.ar_tau) * inputs.advantages
