@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from megarl.config.load import load_reward_config
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import RunError
 from megarl.core.printable import printable
 from megarl.core.records import Problem, ReasoningMarkers, RewardContext, Score
@@ -47,7 +47,7 @@ def grade(
 
 async def _score_all(config: RewardConfig, cases: list[tuple[Problem, str]]) -> list[Score]:
     markers = reasoning_markers(config, tokenizer=None)
-    async with open_scorer(config, RiseConfig()) as scorer:
+    async with open_scorer(config) as scorer:
         scoring = [scorer.score(problem, response, _context(problem, markers)) for problem, response in cases]
         return await asyncio.gather(*scoring)
 

@@ -26,7 +26,7 @@ class Problem:
     answer: Any
     source: str
     extra_info: dict[str, Any] | None = None
-    is_critique: bool = False  # RISE: the answer is the rating that a solution deserves.
+    is_critique: bool = False  # A label for environments, part of the public API. Only envs/rise sets or reads it.
     answer_field: str | None = None  # The column that the answer came from.
     raw_answer: Any = None  # That column's value as the file has it, which TRL's rewards expect.
     solution: str | None = None  # The row's worked solution, or its chat's closing assistant message.

@@ -75,7 +75,7 @@ class Environment:
         """Score a response with the run's reward, which is also told the prompt and the episode's turns."""
         rows = self._turns_up_to(response, _episode_rows.get([]))
         context = self._response_reader.context(self._prompt_for_reward(problem), rows)
-        return await self._rewards.score(problem, response, context)
+        return await self._scorer_for(problem).score(problem, response, context)
 
     def max_length(self, longest_prompt: int) -> int:
         """The most tokens in any request with its response."""
@@ -107,6 +107,10 @@ class Environment:
         )
         earlier = {len(row.prompt_ids): row for row in by_overlap if len(row.prompt_ids) < len(last.prompt_ids)}
         return [*(earlier[length] for length in sorted(earlier)), last]
+
+    def _scorer_for(self, problem: Problem) -> Scorer:
+        """Return the scorer of a problem. An environment may have its own for the follow-up problems it makes."""
+        return self._rewards
 
     def _prompt_for_reward(self, problem: Problem) -> str | Messages:
         return templated_prompt(problem, self.config.data)

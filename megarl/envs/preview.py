@@ -8,11 +8,11 @@ from typing import Any
 from megarl.config.schema import Config
 from megarl.core.records import Ints, Problem, RewardContext
 from megarl.data.prompts import templated_prompt
-from megarl.envs.agent.prompts import AgentPrompts, tool_schemas
-from megarl.envs.choose import environment_class
 from megarl.envs.dialogue import Dialogue
 from megarl.envs.history import History
+from megarl.envs.registry import environment_class, environment_spec
 from megarl.envs.responses import ResponseReader
+from megarl.envs.spec import PromptBuilder
 from megarl.rewards.scorer import Scorer
 
 Prompted = tuple[Problem, Ints]  # A problem, and the ids that were loaded for it.
@@ -26,7 +26,7 @@ class Preview:
 
 
 def preview_prompts(
-    config: Config, tokenizer: Any, rows: list[Prompted], dialogue: Dialogue | AgentPrompts | None
+    config: Config, tokenizer: Any, rows: list[Prompted], dialogue: PromptBuilder | None
 ) -> list[Preview]:
     """Return each row's first prompt. A dialogue builds its own, with its system prompt, tools and examples."""
     reader, previews = ResponseReader(config, tokenizer), []
@@ -43,12 +43,11 @@ def preview_prompts(
 @asynccontextmanager
 async def open_dialogue(
     config: Config, tokenizer: Any, scorer: Scorer, context: int
-) -> AsyncIterator[Dialogue | AgentPrompts | None]:
+) -> AsyncIterator[PromptBuilder | None]:
     """Give what builds the config's prompts outside a run, or None if its environment is no dialogue."""
-    kind = environment_class(config.rollout.environment)
-    if config.rollout.environment == "agent":  # Without its services, which need keys or load a corpus.
-        yield AgentPrompts(config, tokenizer, tool_schemas(config))
-    elif issubclass(kind, Dialogue):
+    if builder := environment_spec(config).prompt_builder(tokenizer):
+        yield builder
+    elif issubclass(kind := environment_class(config.rollout.environment), Dialogue):
         dialogue = kind(config, tokenizer, scorer, context)
         try:
             yield dialogue

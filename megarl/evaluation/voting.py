@@ -3,11 +3,12 @@
 import asyncio
 from typing import Any
 
-from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.config.schema import Config, RewardConfig
 from megarl.core.records import Episode, Group, Problem, RewardContext
 from megarl.data.boxed import last_boxed
 from megarl.data.prompts import templated_prompt
 from megarl.envs.responses import ResponseReader
+from megarl.envs.verification import APPROVING_ANSWER, verdicts_by_response
 from megarl.evaluation.scores import Response
 from megarl.rewards.built_in import MATH_REWARDS, extract_answer
 from megarl.rewards.scorer import Scorer, open_scorer
@@ -16,7 +17,7 @@ from megarl.rewards.short_answers import words
 
 async def read_votes(config: Config, tokenizer: Any, played: list[list[Group]]) -> list[list[Response]]:
     """Return each problem's responses. Its groups are the solutions, and then any critiques of them."""
-    async with open_scorer(RewardConfig(workers=config.reward.workers), RiseConfig()) as scorer:
+    async with open_scorer(RewardConfig(workers=config.reward.workers)) as scorer:
         votes = _Votes(config, ResponseReader(config, tokenizer), scorer)
         return await asyncio.gather(*map(votes.of_problem, played))
 
@@ -28,15 +29,14 @@ class _Votes:
         self._config, self._reader, self._math_scorer = config, reader, math_scorer
 
     async def of_problem(self, groups: list[Group]) -> list[Response]:
-        solved, *critiques = groups
-        ratings = {group.about: group.episodes[0] for group in critiques if group.kind == "critique"}
+        solved, ratings = groups[0], verdicts_by_response(groups[1:])
         distinct: list[str] = []
         responses = []
         for number, episode in enumerate(solved.episodes):
             vote = await self._vote(solved.problem, episode, distinct)
             rating = ratings.get(number)
             if rating and rating.score.reward is not None:
-                is_rated_right = await self._are_equal(last_boxed(rating.text) or "", "1")
+                is_rated_right = await self._are_equal(last_boxed(rating.text) or "", APPROVING_ANSWER)
                 responses.append(Response(episode.score.correct, vote, is_rated_right, rating.score.correct))
             else:
                 responses.append(Response(episode.score.correct, vote))

@@ -45,7 +45,7 @@ class FileReport:
 
 async def check_data(config: Config, source: Source | None, has_model: bool) -> FileReport:
     """Report on the source or, without one, on the config's own training and held-out files."""
-    scorer = make_scorer(replace(config.reward, workers=1), config.rise)  # It starts when it is first used.
+    scorer = make_scorer(replace(config.reward, workers=1))  # It starts when it is first used.
     try:
         if source is None:
             train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)

@@ -17,6 +17,7 @@ from megarl.core.plugins import check_location, split_reference
 from megarl.core.records import DataCursor
 from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
+from megarl.envs.registry import environment_spec
 from megarl.launch.devices import describe_machine, fixed_threads
 from megarl.launch.starting_model import open_starting_model
 from megarl.models.architecture import Architecture
@@ -28,7 +29,7 @@ from megarl.planning.job import Job
 from megarl.planning.layout import plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
 from megarl.planning.server_sizing import flag_name
-from megarl.rewards.scorer import open_scorer
+from megarl.rewards.scorer import check_reward
 from megarl.rollout.sources.replay import Replay, replay_files
 from megarl.tracking.metric_reference import METRICS
 from megarl.tracking.trackers import check_installed
@@ -122,18 +123,10 @@ def _check_data_and_reward(config: Config) -> dict[str, str]:
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
     for source in [*train, *held_out]:
         read_problems(source, config.data, not config.reward.path, _EARLY_PROBLEMS)
-    if config.reward.path or config.rise.reward_path:
-        asyncio.run(_load_reward(config))
-    if config.rollout.environment == "agent":
-        from megarl.envs.agent.research.web_search import check_search_key
-
-        check_search_key(config)
+    if config.reward.path:
+        asyncio.run(check_reward(config.reward))
+    environment_spec(config).check_setup()
     return {"data.train": fingerprint(file for source in train for file in source.files)}
-
-
-async def _load_reward(config: Config) -> None:
-    async with open_scorer(replace(config.reward, workers=1), config.rise):
-        pass
 
 
 def _check_replay_folder(config: Config) -> None:

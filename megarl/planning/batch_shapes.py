@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from megarl.config.schema import Config
+from megarl.envs.registry import environment_spec
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
 
@@ -36,9 +37,7 @@ class BatchShape:
 
 
 def longest_row(config: Config, model: Architecture) -> int:
-    if config.rollout.environment not in ("single_turn", "rise"):
-        return config.agent.max_context_tokens or model.context
-    return min((config.data.max_prompt_tokens or model.context) + config.rollout.max_new_tokens, model.context)
+    return environment_spec(config).max_row_tokens(model.context)
 
 
 def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape]:
@@ -47,7 +46,7 @@ def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape
     budget = max(config.train.max_tokens * layout.cp // multiple, 1) * multiple
     samples = rollout.samples if config.train.share_prefixes else 1
     # An episode's turns lie on one path of the tree, so they count as one long response.
-    turns = {"single_turn": 1, "rise": 1, "agent": config.agent.max_turns}.get(rollout.environment, row)
+    turns = environment_spec(config).max_turns() or row
     response = min(turns * rollout.max_new_tokens, row - 1)
     prompt = max(min(config.data.max_prompt_tokens or row, row - 2, budget - samples), 1)
     alone = math.ceil((row - 1) / multiple) * multiple

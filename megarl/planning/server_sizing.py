@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from megarl.config.schema import Config
+from megarl.envs.registry import environment_spec
 
 _MIB = 2**20
 _LARGEST_DECODE_GRAPH = 512
@@ -39,7 +40,7 @@ def server_load(config: Config, servers: int, concurrency: int, trains: bool = T
     # A prompt's samples stay on one server. An evaluation sends all its problems at once, however many they are.
     step = math.ceil(rollout.prompts / servers) * rollout.samples
     load = min(step * (1 + rollout.max_staleness), concurrency) if trains else concurrency
-    return min(load, config.agent.concurrency) if rollout.environment == "agent" else load
+    return min(load, environment_spec(config).max_concurrent_episodes() or load)
 
 
 def decode_graph_batch(gpu_bytes: int, tp: int, load: int, concurrency: int) -> int:

@@ -47,6 +47,11 @@ def load_built_in(config: RewardConfig) -> BuiltInReward:
     return functools.partial(_score_math, config)
 
 
+def wrong_answer_reward(config: RewardConfig) -> float:
+    """Return what the reward named by `reward.name` gives a wrong answer."""
+    return -0.5 if config.name == "rise" else 0.0
+
+
 def extract_answer(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
     """Return the final answer as the reward reads it, or None if there is none.
 

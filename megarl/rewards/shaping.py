@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from megarl.config.schema import Config
 from megarl.core.records import Episode, Group
-
-_RISE_WRONG_ANSWER = -0.5
+from megarl.rewards.built_in import wrong_answer_reward
 
 
 def with_length_penalty(group: Group, config: Config) -> Group:
     """Return the group with `reward.truncated` and DAPO's overlong penalty applied to its rewards."""
     zeroes_truncated = config.reward.truncated == "zero"
-    most_for_truncated = _RISE_WRONG_ANSWER if config.reward.name == "rise" else 0.0
+    most_for_truncated = wrong_answer_reward(config.reward)
     # Only the group shows what a reward file pays for a wrong answer. A grader's time-out shows nothing.
     finished_rewards = [
         episode.score.reward - _overlong_penalty(episode, config)

@@ -53,8 +53,7 @@ def _columns(problem: Problem) -> dict[str, Any]:
         columns["solution"] = problem.solution
     columns.update(problem.extra_info or {})
     if problem.answer_field:
-        # A critique's answer is a rating, which the file does not hold.
-        cell = problem.answer if problem.raw_answer is None or problem.is_critique else problem.raw_answer
+        cell = problem.answer if problem.raw_answer is None else problem.raw_answer
         column, *inner = problem.answer_field.split(".")
         columns[column] = _with_nested(columns.get(column), inner, cell)
     return columns

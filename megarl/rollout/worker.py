@@ -19,11 +19,11 @@ from megarl.core.tracebacks import contain_exits, errors_attributed_to
 from megarl.engines.interface import Engine, EngineSettings
 from megarl.engines.ports import free_ports
 from megarl.engines.timed import TimedSampler
-from megarl.envs.choose import environment_class
 from megarl.envs.dialogue import Dialogue
 from megarl.envs.environment import Environment
 from megarl.envs.failures import groups_or_failure
 from megarl.envs.preview import Prompted, preview_prompts
+from megarl.envs.registry import environment_class
 from megarl.models.block_fp8 import server_quantization
 from megarl.planning.job import Job
 from megarl.planning.server_sizing import server_load
@@ -54,7 +54,7 @@ class RolloutWorker:
         ignore_stop_signals()
         if job.engine == "sglang" and not plugin_references(job.config):
             never_import_torch()
-        self._rewards = make_scorer(job.config.reward, job.config.rise, len(job.placement.servers))
+        self._rewards = make_scorer(job.config.reward, len(job.placement.servers))
         self._running: set[asyncio.Future[Any]] = set()
         self._engine: Engine | None = None
         self._environment: Environment | None = None

@@ -23,7 +23,7 @@ import pytest
 import torch
 
 from megarl.checkpoint.model_folder import open_model
-from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.config.schema import Config, RewardConfig
 from megarl.core.errors import RunError, ServerLost, UserError
 from megarl.core.records import Problem, Row, Sampling, Score, Task, TensorSpec
 from megarl.engines.interface import EngineSettings
@@ -236,7 +236,7 @@ def test_a_real_server_as_the_judge(engines, monkeypatch):
 
     async def ask():
         url = f"{server.url}/v1/chat/completions"
-        async with open_scorer(RewardConfig(name="judge", judge_url=url, judge_max_tokens=8), RiseConfig()) as judge:
+        async with open_scorer(RewardConfig(name="judge", judge_url=url, judge_max_tokens=8)) as judge:
             return await judge.score(Problem("Capital of France?", "Paris", "s"), "<answer>Paris</answer>")
 
     with pytest.raises(UserError, match=r"cut off before its verdict|no clear verdict"):  # A random model gives none.

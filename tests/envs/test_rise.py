@@ -1,12 +1,16 @@
 """RISE's environment, on a scripted sampler so that each solution's reward is known."""
 
 import asyncio
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from megarl.config.schema import Config
+from megarl.core.errors import UserError
 from megarl.core.records import Problem, Row, Sampling, Score, Task
+from megarl.envs.registry import environment_spec
 from megarl.envs.rise.environment import Rise
 from megarl.envs.rise.templates import TEMPLATES
 from megarl.rewards.math_answers import rise_reward
@@ -107,3 +111,44 @@ def test_a_critique_quotes_control_tokens_as_text_and_is_scored_by_its_own_promp
     solving, rating = (context.prompt for context in script.contexts)
     assert solving == "Say <|end|>" and (rating[-1]["content"] if chat else rating) == content
     assert [sampling.stop_ids for sampling in script.samplings] == [(), (EOS,) if chat else ()]
+
+
+def test_a_critique_below_the_least_length_gets_minus_one():
+    cases = json.loads((Path(__file__).parents[1] / "reference/reward_cases.json").read_text())["cases"]
+    cases = [case for case in cases if case["function"] == "rise_verification_min_length"]
+    config = Config()
+    config.rise.min_characters = 800
+    rise = Rise(config, TOKENIZER, Scripted([]), 2048)
+
+    def rewards(is_critique):
+        problems = [Problem("q", case["ground_truth"], "s", is_critique=is_critique) for case in cases]
+        return [asyncio.run(rise.score(p, case["response"])).reward for p, case in zip(problems, cases, strict=True)]
+
+    assert rewards(is_critique=True) == [case["expected_reward"] for case in cases] == [-1, 1]
+    assert rewards(is_critique=False) == [1, 1]
+
+
+def test_critiques_can_have_a_reward_file_of_their_own(tmp_path):
+    (tmp_path / "ver.py").write_text("def ver_reward_func(completions, gold, scale): return [float(gold[0]) * scale]")
+    config, script = Config(), Scripted(["\\boxed{41}"])
+    config.reward.workers = 1
+    vars(config.rise).update(reward_path=str(tmp_path / "ver.py"), reward_kwargs={"scale": 8})
+    task = Task(Problem("q", "42", "s", answer_field="gold", raw_answer=42), np.arange(3), 0, 1, Sampling(9), 0)
+
+    async def run():
+        rise = Rise(config, TOKENIZER, script, 2048)
+        try:
+            await rise.check()
+            return await rise.run(task, script)
+        finally:
+            await rise.close()
+
+    assert [group.episodes[0].score.reward for group in asyncio.run(run())] == [-0.5, -0.5 * 8]
+
+
+def test_a_broken_critique_reward_file_is_refused_before_the_run_starts(tmp_path):
+    (tmp_path / "ver.py").write_text("import no_such_module")
+    config = Config()
+    config.rollout.environment, config.rise.reward_path = "rise", str(tmp_path / "ver.py")
+    with pytest.raises(UserError, match=r"rise\.reward_path: .*no_such_module"):
+        environment_spec(config).check_setup()

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megarl.config.schema import Config, RewardConfig, RiseConfig
+from megarl.config.schema import Config, RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Episode, Group, Problem, Row, Score
 from megarl.rewards.math_answers import math_lenient_reward, math_reward, rise_reward
@@ -37,10 +37,10 @@ def reward_func(data_source, solution_str, ground_truth, extra_info, scale=1):
 """
 
 
-def score_all(config, responses, answer="1", rise=None, is_critique=False):
+def score_all(config, responses, answer="1"):
     async def run():
-        problem = Problem("q", answer, "s", {"add": 10}, is_critique)
-        async with open_scorer(config, rise or RiseConfig()) as pool:
+        problem = Problem("q", answer, "s", {"add": 10})
+        async with open_scorer(config) as pool:
             return await asyncio.gather(*(pool.score(problem, response) for response in responses))
 
     return asyncio.run(run())
@@ -117,20 +117,6 @@ def test_a_reward_file_that_cannot_work_is_refused(source, message, tmp_path):
 )
 def test_the_rise_reward_matches_its_reference_cases(case):
     assert rise_reward(case["response"], case["ground_truth"]) == case["expected_reward"]
-
-
-def test_a_critique_can_have_a_least_length_and_a_reward_file_of_its_own(tmp_path):
-    cases = [case for case in CASES if case["function"] == "rise_verification_min_length"]
-    (tmp_path / "ver.py").write_text("def ver_reward_func(ground_truth, **_): return float(ground_truth) * 7")
-
-    def rewards(rise, is_critique=True):
-        config, responses = RewardConfig(name="rise", workers=1), [case["response"] for case in cases]
-        (truth,) = {case["ground_truth"] for case in cases}
-        return [score.reward for score in score_all(config, responses, truth, rise, is_critique)]
-
-    assert rewards(RiseConfig(min_characters=800)) == [case["expected_reward"] for case in cases]
-    own = RiseConfig(reward_path=str(tmp_path / "ver.py"))
-    assert (rewards(own), rewards(own, is_critique=False)) == ([7, 7], [1, 1])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Problem, ReasoningMarkers, RewardContext, Score
 from megarl.rewards.files import load_reward_file
@@ -56,10 +56,10 @@ def received(call):
     return arguments
 
 
-def score_all(path, responses, rise=None, problem=PROBLEM, context=None, **settings):
+def score_all(path, responses, problem=PROBLEM, context=None, **settings):
     async def run():
         config = RewardConfig(path=path, **{"workers": 1, "timeout_seconds": 60} | settings)
-        async with open_scorer(config, rise or RiseConfig()) as pool:
+        async with open_scorer(config) as pool:
             return await asyncio.gather(*(pool.score(problem, response, context) for response in responses))
 
     return asyncio.run(run())
@@ -243,7 +243,7 @@ def test_trl_gets_messages_where_the_prompt_is_a_chat(received):
     [
         ({"answer_field": "solution", "raw_answer": "So \\boxed{4}."}, "solution", "So \\boxed{4}."),
         ({"solution": "Add them."}, "solution", "Add them."),
-        ({"answer": "-0.5", "is_critique": True}, "answer", "-0.5"),
+        ({"answer": "-0.5", "raw_answer": None}, "answer", "-0.5"),
         ({"extra_info": {"tests": None}}, "tests", None),
         (
             {"answer_field": "reward_model.ground_truth", "extra_info": {"reward_model": {"style": "rule"}}},
@@ -307,21 +307,15 @@ def test_a_plain_function_may_run_a_loop_of_its_own_beside_an_async_one(write):
     path = write("""
         import asyncio, functools
 
-        async def ver_reward_func(solution_str):
+        async def slow(solution_str):
             await asyncio.sleep(0.01)
-            return float(solution_str)
+            return 2
 
-        @functools.wraps(ver_reward_func)
+        @functools.wraps(slow)
         def reward_func(solution_str):
-            return -asyncio.run(ver_reward_func(solution_str))
+            return slow(solution_str) if solution_str == "async" else -asyncio.run(slow(solution_str))
     """)
-
-    async def run():
-        async with open_scorer(RewardConfig(path=path, workers=1), RiseConfig(reward_path=path)) as pool:
-            problems = [replace(PROBLEM, is_critique=True), PROBLEM] * 3
-            return await asyncio.gather(*(pool.score(problem, "2") for problem in problems))
-
-    assert [score.reward for score in asyncio.run(run())] == [2, -2] * 3
+    assert [score.reward for score in score_all(path, ["async", "plain"] * 3)] == [2, -2] * 3
 
 
 TROUBLED_REWARD = """
@@ -369,7 +363,7 @@ def test_trouble_in_one_async_reward_changes_no_other_score(response, expected, 
 def test_closing_the_pool_cancels_what_is_under_way(write):
     async def run():
         config = RewardConfig(path=write(TROUBLED_REWARD), workers=1, concurrency=2, timeout_seconds=600)
-        async with open_scorer(config, RiseConfig()) as pool:
+        async with open_scorer(config) as pool:
             assert await pool.score(PROBLEM, "4") == RIGHT
             scoring = [asyncio.ensure_future(pool.score(PROBLEM, "hold the lock")) for _ in range(3)]
             await asyncio.sleep(0.1)

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.records import Problem, Score
 from megarl.core.system.stop import STOP_SIGNALS
 from megarl.rewards.scorer import open_scorer
@@ -77,7 +77,7 @@ def with_pool(tmp_path):
     def run(scenario, **settings):
         async def main():
             config = RewardConfig(path=str(tmp_path / "reward.py"), **{"workers": 1, "timeout_seconds": 60} | settings)
-            async with open_scorer(config, RiseConfig()) as pool:
+            async with open_scorer(config) as pool:
                 await scenario(lambda response: pool.score(PROBLEM, response))
 
         asyncio.run(main())

@@ -15,7 +15,7 @@ from megarl.checkpoint.model_folder import open_model
 from megarl.checkpoint.tokenizer import name_plain_class, read_tokenizer
 from megarl.engines.interface import EngineSettings
 from megarl.engines.local.engine import LocalEngine
-from megarl.envs.choose import environment_class
+from megarl.envs.registry import environment_class
 from megarl.launch.preflight import prepare_evaluation
 from megarl.rewards.scorer import open_scorer
 from megarl.rollout.tasks import Tasks
@@ -47,7 +47,7 @@ def first_episode(folder, *overrides):
     async def play():
         engine = LocalEngine(EngineSettings(job.model, "float32", (), 1, 2048, 4, True, 0, folder, (0, 0), 1, {}, True))
         await engine.start()
-        async with open_scorer(config.reward, config.rise) as scorer:
+        async with open_scorer(config.reward) as scorer:
             kind = environment_class(config.rollout.environment)
             environment = kind(config, tasks.tokenizer, scorer, job.model.architecture.context)
             await environment.check()

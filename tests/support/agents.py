@@ -7,7 +7,7 @@ import numpy as np
 
 from megarl import load_config
 from megarl.core.records import Problem, Row, Sampling, Task
-from megarl.envs.choose import environment_class
+from megarl.envs.registry import environment_class
 from megarl.rewards.scorer import make_scorer
 from tests.support.tiny import make_tokenizer, write_tiny_model
 
@@ -76,7 +76,7 @@ def play(folder, settings, replies, tokenizer=None, samples=1, check=False, answ
     tokenizer = tokenizer or tokenizer_with(WITH_TOOLS)
 
     async def run():
-        scorer = make_scorer(config.reward, config.rise)
+        scorer = make_scorer(config.reward)
         environment = environment_class(config.rollout.environment)(config, tokenizer, scorer, 10**6)
         try:
             if check:

@@ -59,7 +59,7 @@ async def _seconds_a_turn(tokenizer: Any, rate: float) -> float:
     await web.TCPSite(runner, "127.0.0.1", port, backlog=1024).start()
     config.tools.search_url, config.tools.per_second = f"http://127.0.0.1:{port}/", rate
     config.agent.max_turns, config.reward.name = CALLS + 1, "f1"
-    async with open_scorer(config.reward, config.rise) as scorer:
+    async with open_scorer(config.reward) as scorer:
         with tempfile.TemporaryDirectory() as config.tools.cache:
             agent, started = Agent(config, tokenizer, scorer, 8192), time.perf_counter()
             task = Task(Problem("A question?", "yes", ""), np.zeros(1, int), 0, EPISODES, Sampling(64), None)

@@ -5,15 +5,20 @@ import random
 import re
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from megarl.core.records import Episode, Group, Ints, Messages, Problem, Task
+from megarl.config.schema import Config
+from megarl.core.records import Episode, Group, Ints, Messages, Problem, Score, Task
 from megarl.core.seeds import derive_seed
 from megarl.data.control_tokens import unescape
 from megarl.data.prompts import BOXED_SYSTEM
 from megarl.envs.environment import Environment, Sampler
+from megarl.envs.rise.spec import CRITIQUE_REWARD_SETTING, RiseSpec, critique_reward_config
 from megarl.envs.rise.templates import TEMPLATES
+from megarl.envs.verification import VERIFICATION_KIND
+from megarl.rewards.scorer import Scorer, make_scorer
 
 _PLACES = re.compile(r"\{(question|solution)\}")
 _GAP = "\n[...]\n"
@@ -26,6 +31,11 @@ def quota(critiques: int, prompts: int, index: int) -> int:
 
 
 class Rise(Environment):
+    def __init__(self, config: Config, tokenizer: Any, rewards: Scorer, context: int) -> None:
+        super().__init__(config, tokenizer, rewards, context)
+        reward = critique_reward_config(config)
+        self._critique_scorer = make_scorer(reward, setting=CRITIQUE_REWARD_SETTING) if reward else None
+
     async def run(self, task: Task, sampler: Sampler) -> list[Group]:
         (solved,) = await super().run(task, sampler)
         rise = self.config.rise
@@ -40,8 +50,26 @@ class Rise(Environment):
         return [replace(solved, counts={"unrated": unrated, "unfit": rated.count(None)}), *filter(None, rated)]
 
     def max_length(self, longest_prompt: int) -> int:
-        config = self.config
-        return min((config.data.max_prompt_tokens or self.context) + config.rollout.max_new_tokens, self.context)
+        return RiseSpec(self.config).max_row_tokens(self.context)
+
+    async def score(self, problem: Problem, response: str) -> Score:
+        if problem.is_critique and len(response) < self.config.rise.min_characters:
+            return Score(-1.0)
+        return await super().score(problem, response)
+
+    def is_waiting(self) -> bool:
+        return super().is_waiting() or bool(self._critique_scorer and self._critique_scorer.is_busy())
+
+    async def check(self) -> None:
+        if self._critique_scorer:
+            await self._critique_scorer.check()
+
+    async def close(self) -> None:
+        if self._critique_scorer:
+            await self._critique_scorer.close()
+
+    def _scorer_for(self, problem: Problem) -> Scorer:
+        return self._critique_scorer if problem.is_critique and self._critique_scorer else self._rewards
 
     def _prompt_for_reward(self, problem: Problem) -> str | Messages:
         return _critique_prompt.get() if problem.is_critique else super()._prompt_for_reward(problem)
@@ -56,7 +84,7 @@ class Rise(Environment):
             return None
         prompt, ids, is_shortened = fitted
         _critique_prompt.set(prompt)
-        problem = replace(task.problem, answer=f"{self._rating(solution):.1f}", is_critique=True)
+        problem = replace(task.problem, answer=f"{self._rating(solution):.1f}", raw_answer=None, is_critique=True)
         room = min(self.config.rollout.max_new_tokens, self.context - len(ids))
         sampling = self._ending_turn(task.sampling) if self.config.rise.chat else task.sampling
         rating_task = replace(
@@ -69,7 +97,7 @@ class Rise(Environment):
         )
         (group,) = await super().run(rating_task, sampler)
         group = replace(group, problem=replace(problem, prompt=self.tokenizer.decode(ids.tolist())))  # For people.
-        return replace(group, kind="critique", about=number, counts={"shortened": int(is_shortened)})
+        return replace(group, kind=VERIFICATION_KIND, about=number, counts={"shortened": int(is_shortened)})
 
     def _prompt(self, problem: Problem, solution: Episode) -> tuple[str | Messages, Ints, bool] | None:
         """A solution that is too long loses its middle, never its end, which holds the answer that is rated."""

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Problem, RewardContext, Score
+from megarl.rewards.built_in import wrong_answer_reward
 from megarl.rewards.processes.dispatch import Attempt, Dispatcher, Request
 from megarl.rewards.processes.messages import encode_request
 from megarl.rewards.processes.process import ProcessDied, RewardProcess
@@ -14,8 +15,8 @@ from megarl.rewards.results import failed_score
 
 
 class RewardPool:
-    def __init__(self, config: RewardConfig, rise: RiseConfig) -> None:
-        self._config, self._rise = config, rise
+    def __init__(self, config: RewardConfig, setting: str) -> None:
+        self._config, self._setting = config, setting
         self._numbers = itertools.count()
         self._requests: asyncio.Queue[Request] = asyncio.Queue()
         self._pending: set[asyncio.Future[Score]] = set()
@@ -26,13 +27,11 @@ class RewardPool:
         self._start()
         error = await asyncio.shield(self._loaded)
         if isinstance(error, ProcessDied):
-            raise UserError(f"reward.path: loading {self._config.path} ends the process.") from error
+            raise UserError(f"{self._setting}: loading {self._config.path} ends the process.") from error
         if error:
             raise error
 
     async def score(self, problem: Problem, response: str, context: RewardContext | None = None) -> Score:
-        if problem.is_critique and len(response) < self._rise.min_characters:
-            return Score(-1.0)
         self._start()
         number = next(self._numbers)
         message = encode_request(number, problem, response, context or RewardContext())
@@ -61,7 +60,7 @@ class RewardPool:
 
     async def _serve(self) -> None:
         """Keep one process running, and give it requests."""
-        process = RewardProcess(self._config, self._rise)
+        process = RewardProcess(self._config, self._setting)
         try:
             while True:
                 # Before a request is taken, so that none waits for a new process while another is idle.
@@ -91,7 +90,7 @@ class RewardPool:
     def _failure_score(self, attempt: Attempt, exit_status: int | None) -> Score:
         if not attempt.timed_out:
             return failed_score(str(ProcessDied(exit_status)))
-        wrong = -0.5 if self._config.name == "rise" else 0.0
+        wrong = wrong_answer_reward(self._config)
         return Score(wrong if self._config.timeout_reward is None else self._config.timeout_reward, status="timeout")
 
 

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Score
 from megarl.rewards.processes.messages import encode, receive_reply, receive_value
@@ -29,8 +29,8 @@ class ProcessDied(Exception):
 class RewardProcess:
     """It can be started again after it has ended, however that came about."""
 
-    def __init__(self, config: RewardConfig, rise: RiseConfig) -> None:
-        self._config, self._rise = config, rise
+    def __init__(self, config: RewardConfig, setting: str) -> None:
+        self._config, self._setting = config, setting
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     async def ensure_started(self) -> None:
@@ -47,11 +47,11 @@ class RewardProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.send(encode((self._config, self._rise)))
+        self.send(encode((self._config, self._setting)))
         try:
             error = await asyncio.wait_for(receive_value(self._reader), _LOAD_SECONDS)
         except TimeoutError:
-            error = UserError(f"reward.path: {self._config.path} does not load within {_LOAD_SECONDS} s.")
+            error = UserError(f"{self._setting}: {self._config.path} does not load within {_LOAD_SECONDS} s.")
         except (EOFError, ConnectionError):
             raise ProcessDied(await self.stop()) from None
         if error:

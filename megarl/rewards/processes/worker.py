@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable
 from typing import Any
 
-from megarl.config.schema import RewardConfig, RiseConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import MegarlError
 from megarl.core.records import Problem, RewardContext, Score
 from megarl.rewards.built_in import load_built_in
@@ -19,9 +19,9 @@ from megarl.rewards.results import as_score, report_exception
 def serve(channel: socket.socket) -> None:
     """Load the reward, say how that went, and then score responses until the process is killed."""
     requests = channel.makefile("rb")
-    config, rise = pickle.loads(receive(requests))
+    config, setting = pickle.loads(receive(requests))
     try:
-        worker = _Worker(channel, config, rise)
+        worker = _Worker(channel, config, setting)
     except MegarlError as error:
         channel.sendall(encode(error))
         return
@@ -34,21 +34,20 @@ def serve(channel: socket.socket) -> None:
 class _Worker:
     """Calls the reward outside the event loop, so that a plain function may run a loop of its own."""
 
-    def __init__(self, channel: socket.socket, config: RewardConfig, rise: RiseConfig) -> None:
+    def __init__(self, channel: socket.socket, config: RewardConfig, setting: str) -> None:
         self._channel, self._correct_at = channel, config.correct_at
         # One loop lasts from before the file loads, since clients and locks belong to the loop that first uses them.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_awaited = False
-        self._for_solutions, self._for_critiques = _load(config, rise)
+        self._reward = _load_reward(config, setting)
 
     def start(self, number: int, problem: Problem, response: str, context: RewardContext) -> None:
         """Score the response, or hand it to the event loop if the reward is asynchronous."""
         self._reply(number, STARTED)
-        reward = self._for_critiques if problem.is_critique else self._for_solutions
         try:
-            result = reward(problem, response, context)
+            result = self._reward(problem, response, context)
             if inspect.isawaitable(result):
                 self._schedule(number, result)
                 return
@@ -83,12 +82,7 @@ class _Worker:
         self._channel.sendall(encode_reply(number, event))
 
 
-def _load(config: RewardConfig, rise: RiseConfig) -> tuple[Reward, Reward]:
+def _load_reward(config: RewardConfig, setting: str) -> Reward:
     if config.path:
-        for_solutions = load_reward_file("reward.path", config.path, config.function, config.kwargs)
-    else:
-        for_solutions = load_built_in(config)
-    if not rise.reward_path:
-        return for_solutions, for_solutions
-    for_critiques = load_reward_file("rise.reward_path", rise.reward_path, rise.reward_function, rise.reward_kwargs)
-    return for_solutions, for_critiques
+        return load_reward_file(setting, config.path, config.function, config.kwargs)
+    return load_built_in(config)
