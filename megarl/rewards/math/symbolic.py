@@ -131,7 +131,7 @@ def same_relation(first: tuple[Formula, Formula], second: tuple[Formula, Formula
         return all(map(same_formula, first, second))
     differences = [_evaluated(left) - _evaluated(right) for left, right in (first, second)]
     if not keeps_sign:
-        differences = [sympy.run_on_all_ranks(difference).as_numer_denom()[0] for difference in differences]
+        differences = [sympy.together(difference).as_numer_denom()[0] for difference in differences]
     ours, theirs = differences
     point = next(_points(ours.free_symbols | theirs.free_symbols))
     our_value, their_value = ours.subs(point), theirs.subs(point)
