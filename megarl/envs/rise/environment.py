@@ -72,7 +72,8 @@ class Rise(Environment):
         return self._critique_scorer if problem.is_critique and self._critique_scorer else self._rewards
 
     def _prompt_for_reward(self, problem: Problem) -> str | Messages:
-        return _critique_prompt.get() if problem.is_critique else super()._prompt_for_reward(problem)
+        critique_prompt = _critique_prompt.get(None) if problem.is_critique else None
+        return critique_prompt or super()._prompt_for_reward(problem)
 
     def _rating(self, solution: Episode) -> float | None:
         ratings = self.config.rise.ratings
