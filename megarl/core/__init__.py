@@ -1,1 +1,1 @@
-"""Records, errors, seeds and the few helpers that every other folder shares. Nothing here imports torch."""
+"""The records, errors, seeds and helpers that every other package shares. Nothing here imports torch."""

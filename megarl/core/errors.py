@@ -1,4 +1,4 @@
-"""The ways a command ends early. Each is shown as a message, without a traceback."""
+"""The errors that end a command with a message and an exit status, but without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,8 +6,10 @@ from pathlib import Path
 
 
 class MegarlError(Exception):
+    """The base of all errors that megarl expects. The command prints the message and exits with `exit_status`."""
+
     exit_status = 1
-    is_on_all_ranks = False  # Only then can the ranks still do something together, such as saving.
+    is_on_all_ranks = False  # True if every rank raises it. Only then can they still save a checkpoint together.
 
 
 class UserError(MegarlError):
@@ -17,27 +19,27 @@ class UserError(MegarlError):
 
 
 class RunError(MegarlError):
-    """The run cannot go on, for a known cause that is not a mistake in its settings."""
+    """The run cannot continue, for a known cause that is not a mistake in its settings."""
 
 
 class ServerLost(RunError):
-    """An SGLang server died or hangs. The run can go on with another."""
+    """An SGLang server died or hangs. The run can continue once the server is replaced."""
 
 
 class ProcessDied(RunError):
-    """A process of the run ended without a word."""
+    """A process of the run ended without raising an error, as after a kill or a segmentation fault."""
 
 
 class ServiceError(RunError):
-    """A service that an episode needs is down. The episode fails: it is counted, and is in no statistic."""
+    """A service that an episode needs is down. The episode fails: it is counted as failed and is not trained on."""
 
 
 class ToolError(Exception):
-    """A tool cannot do what the model asked. The message goes to the model, and the episode goes on."""
+    """A tool cannot do what the model asked. The message is sent to the model, and the episode continues."""
 
 
 class Preempted(MegarlError):
-    """A signal asked the run to stop. The status is EX_TEMPFAIL: run the same command again."""
+    """A signal asked the run to stop. The exit status is EX_TEMPFAIL, which means "run the same command again"."""
 
     exit_status = 75
 
@@ -46,12 +48,12 @@ class Preempted(MegarlError):
 
 
 def nearest(word: object, choices: Iterable[object]) -> str:
-    """The choice that is spelled most like `word`."""
+    """Return the choice whose spelling is closest to `word`, for a "Did you mean" hint."""
     return difflib.get_close_matches(str(word), [str(choice) for choice in choices], n=1, cutoff=0)[0]
 
 
 def missing_path(setting: str, path: str | Path) -> UserError:
-    """The error for a path that does not exist, with the likeliest one that does."""
+    """Return the error for a path that does not exist. It suggests a similar path that does."""
     absent = Path(path)
     while not absent.parent.exists():
         absent = absent.parent

@@ -1,4 +1,4 @@
-"""Reading JSON with clear errors, and writing files and folders that appear whole or not at all."""
+"""File helpers: atomic writes, names for steps, format versions, fingerprints, and JSON with clear errors."""
 
 import hashlib
 import json
@@ -14,21 +14,23 @@ from megarl.core.errors import UserError
 
 
 def user_path(name: object) -> Path:
-    """A path as a user wrote it. `Path.expanduser` would raise for a `~name` that is no account."""
+    """Return a path that a user wrote, with `~` expanded. Unlike `Path.expanduser`, it accepts an unknown `~name`."""
     return Path(os.path.expanduser(str(name)))  # noqa: PTH111
 
 
 def step_name(step: int) -> str:
+    """Return the name of a step's file or folder, such as `step-000010`."""
     return f"step-{step:06d}"
 
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
-    """The entries of `folder` that are named for a step, oldest first."""
+    """Return the entries of `folder` that are named for a step, keyed by step and oldest first."""
     numbers = {path.name.removeprefix("step-").removesuffix(suffix): path for path in folder.glob(f"step-*{suffix}")}
     return dict(sorted((int(number), path) for number, path in numbers.items() if number.isdecimal()))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Raise UserError if it is unreadable or holds anything else."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -47,18 +49,19 @@ def check_format_version(place: str | Path, version: int, newest: int) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write `value` atomically as indented JSON."""
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=2) + "\n")
 
 
 def partial_path(path: Path) -> Path:
-    """Where `path` is written until it is whole."""
+    """Return the hidden path at which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` when the block ends without an error."""
+    """Yield a text file that replaces `path` only if the block ends without an error."""
     partial = partial_path(path)
     try:
         # UTF-8 has no form for a lone surrogate, which users' JSON can hold. Its escape is valid JSON again.
@@ -70,7 +73,7 @@ def atomic_write(path: Path) -> Iterator[TextIO]:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Flush a finished file or folder to the disk, then give it its name."""
+    """Flush a complete file or folder at `partial` to disk, then rename it to `path`."""
     for entry in [*partial.rglob("*"), partial]:
         _flush(entry)
     partial.replace(path)
@@ -78,12 +81,13 @@ def publish(partial: Path, path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that a kill cannot leave half a folder under its real name."""
+    """Remove a folder if it exists. It is renamed first, so that a kill cannot leave part of it under its real name."""
     if path.exists():
         shutil.rmtree(path.rename(partial_path(path.with_name(f"{path.name}.old"))))
 
 
 def explain_write_error(path: Path, error: BaseException) -> str:
+    """Return a message for a failed write, which says so plainly if the disk is full."""
     # torch's own writer reports a failed write as an unexpected position in the file.
     is_full = any(sign in str(error) for sign in ("No space left", "quota", "unexpected pos", "File too large"))
     return f"Cannot write {path}: {'the disk or the quota is full. Free some space' if is_full else error}."
@@ -98,7 +102,11 @@ def _flush(path: Path) -> None:
 
 
 def fingerprint(paths: Iterable[Path], sample_bytes: int | None = None) -> str:
-    """A digest of the files' contents, or of their sizes and `sample_bytes` from the middle of each."""
+    """Return a short hash of the files' contents.
+
+    With `sample_bytes`, only each file's size and that many bytes from its middle are hashed, which is fast for large
+    files.
+    """
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
@@ -112,5 +120,5 @@ def fingerprint(paths: Iterable[Path], sample_bytes: int | None = None) -> str:
 
 
 def next_numbered(folder: Path) -> Path:
-    """The first of 1, 2, 3 and so on that `folder` does not hold."""
+    """Return the first of `folder/1`, `folder/2` and so on that does not exist."""
     return next(path for number in count(1) if not (path := folder / str(number)).exists())

@@ -1,4 +1,4 @@
-"""Which braces in `data.template` name a field, and which are text or LaTeX."""
+"""Parsing `data.template`: telling the braces that name a field from those that are text or LaTeX."""
 
 import re
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ _BEFORE_LATEX_ARGUMENT = re.compile(rf"(?:{_COMMAND}{_OPTIONAL_ARGUMENT}|boxed|[
 
 @dataclass(frozen=True)
 class Placeholder:
-    """A pair of braces that a row's value takes the place of."""
+    """A pair of braces in a template that is replaced by a value from the data's row."""
 
-    written: str
-    name: str  # Dotted if nested.
+    written: str  # As it stands in the template, with its braces.
+    name: str  # The field's name, with dots if it is nested.
     is_explicit: bool  # It is written `{row.NAME}`, which is never text.
 
     @property
     def may_be_text(self) -> bool:
-        """Whether it reads as maths or prose, as `{x}` and `{your answer}` do, unless the row has such a field."""
+        """Whether it could be maths or prose, as `{x}` and `{your answer}` are unless the row has such a field."""
         return not self.is_explicit and (len(self.name) == 1 or " " in self.written or "-" in self.name)
 
 
@@ -56,7 +56,10 @@ def placeholders(template: str) -> list[Placeholder]:
 
 
 def _latex_arguments(template: str) -> list[range]:
-    """Return where braces follow a command, a subscript or power sign, or another argument, or precede a power."""
+    """Return the spans of braces that belong to LaTeX.
+
+    Those are the braces after a command, `_`, `^` or another such argument, and the braces before a `^`.
+    """
     arguments: list[range] = []
     unclosed = []
     for match in _BRACE_OR_ESCAPE.finditer(template):

@@ -1,8 +1,8 @@
-"""Users' Python files as modules: one for each file, under a name that other processes can import.
+"""Importing a user's Python file exactly once, under a module name that other processes can import too.
 
-A child that multiprocessing spawns imports a function's module by name. That is the file's own name where `import`
-finds the file by it. Otherwise, as for `math.py` or a second `reward.py`, it is a submodule of this module, whose name
-spells the file's path.
+A child process that multiprocessing spawns imports a function's module by name. A file keeps its own name if `import`
+finds it under that name. Otherwise, as for `math.py` or a second `reward.py`, it becomes a submodule of this module,
+with its path encoded in its name.
 """
 
 import ast
@@ -19,21 +19,21 @@ _modules: dict[Path, ModuleType] = {}
 
 
 def load(path: Path) -> ModuleType:
-    """Return the module of the file at the resolved `path`, and run the file if nothing has yet."""
+    """Return the module of the file at the resolved `path`, executing the file if it has not been imported yet."""
     if path in _modules:
         return _modules[path]
     if path.suffix not in (".py", ".pyc"):
         raise ImportError("it is not a Python file")
     if path.suffix == ".py" and str(path.parent) not in sys.path and _imports_own_name(path):
         sys.path.append(str(path.parent))  # verl's math_verify.py must not hide the library that it imports.
-    search_first(path.parent, Path.cwd())  # Users' files import their siblings by either.
+    search_first(path.parent, Path.cwd())  # Users' files import their neighbours relative to either.
     name = path.stem if _is_found_by_own_name(path) else _name_from_path(path)
     _modules[path] = sys.modules.get(name) or _execute(name, path)
     return _modules[path]
 
 
 def unique(module: ModuleType) -> ModuleType:
-    """Return the one module that stands for the file of `module`, which was imported by name."""
+    """Return the one module kept for the file of `module`, so that loading by name and by path gives the same object."""
     file = getattr(module, "__file__", None)
     return _modules.setdefault(Path(file).resolve(), module) if file else module
 
@@ -44,6 +44,7 @@ def search_first(*folders: Path) -> None:
 
 
 def _imports_own_name(path: Path) -> bool:
+    """Return whether the file imports a module with the file's own name, which is then meant to be a library."""
     imported = []
     for node in ast.walk(ast.parse(path.read_bytes(), path)):
         if isinstance(node, ast.Import):
@@ -54,6 +55,7 @@ def _imports_own_name(path: Path) -> bool:
 
 
 def _is_found_by_own_name(path: Path) -> bool:
+    """Return whether importing the file's stem would import this very file."""
     # Under its own name, `__init__.py` would be no package, and its relative imports would fail.
     if "." in path.stem or path.stem in ("__main__", "__init__"):
         return False
@@ -79,6 +81,8 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 
 class _FinderByPath(MetaPathFinder):
+    """An import hook that finds a user's file from the module name that `_name_from_path` gave it."""
+
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, spelled_path = fullname.rpartition(".")
         return importlib.util.spec_from_file_location(fullname, unquote(spelled_path)) if package == __name__ else None

@@ -1,4 +1,7 @@
-"""A user's code, named as `file.py:name` or `package.module:name`."""
+"""Loading a user's plug-in, which a setting names as `file.py:name` or `package.module:name`.
+
+Each function takes the name of that `setting`, for its error messages.
+"""
 
 import importlib
 from pathlib import Path
@@ -11,12 +14,13 @@ from megarl.core.files import user_path
 
 
 def check_location(setting: str, location: str) -> None:
-    """What can be refused without running the code."""
+    """Raise UserError if `location` names a file that does not exist. The user's code is not run."""
     if _is_file(location) and not user_path(location).is_file():
         raise missing_path(setting, location)
 
 
 def split_reference(setting: str, reference: str) -> tuple[str, str]:
+    """Split `location:name` into its two parts."""
     location, _, name = reference.rpartition(":")
     if not location or not name.isidentifier():
         raise UserError(f"{setting} must be a built-in name, file.py:name or package.module:name, not {reference!r}.")
@@ -24,12 +28,13 @@ def split_reference(setting: str, reference: str) -> tuple[str, str]:
 
 
 def load_plugin(setting: str, reference: str) -> Any:
+    """Return the function or class that `reference` names."""
     location, name = split_reference(setting, reference)
     return find_callable(setting, load_module(setting, location), name)
 
 
 def load_module(setting: str, location: str) -> ModuleType:
-    """Return the module. A file runs once in a process, so that all the plug-ins in it share its state."""
+    """Import a file or a dotted module name. A file runs once per process, so that its plug-ins share its state."""
     check_location(setting, location)
     path = user_path(location).resolve()
     try:
@@ -45,6 +50,7 @@ def load_module(setting: str, location: str) -> ModuleType:
 
 
 def find_callable(setting: str, module: ModuleType, name: str) -> Any:
+    """Return the module's function or class `name`, or raise a UserError that suggests a similar name."""
     if not callable(found := getattr(module, name, None)):
         names = [name for name, value in vars(module).items() if callable(value)]
         hint = f" Did you mean {nearest(name, names)}?" if names else ""

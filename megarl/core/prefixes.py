@@ -1,4 +1,4 @@
-"""Common prefixes of token sequences. Rollouts summarise them, and the trainer builds its trees on them."""
+"""Common prefixes of token sequences, from which the trainer builds its prefix trees."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,14 @@ from megarl.core.records import Ints
 
 
 def common_prefix(first: Ints, second: Ints) -> int:
+    """Return how many leading tokens two sequences have in common."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
 def sort_by_prefix(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
-    """The lexicographic order, and how many leading tokens each sequence in it shares with the one before."""
+    """Return the sequences' indices in lexicographic order, and the prefix length each shares with the one before."""
     # Big-endian bytes compare as the ids do, and far faster than lists.
     order = sorted(range(len(sequences)), key=lambda i: np.asarray(sequences[i], ">u4").tobytes())
     shared = [common_prefix(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]

@@ -1,4 +1,4 @@
-"""Showing text from files, rewards, tools and models without letting it control the terminal."""
+"""Escaping text from files, rewards, tools and models, so that printing it cannot control the terminal."""
 
 import io
 import re
@@ -8,7 +8,7 @@ _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f"  # All but tab and line feed.
 _REORDERING = r"\u202a-\u202e\u2066-\u2069"  # They make a line read in another order than it is written.
 _SURROGATES = r"\ud800-\udfff"  # No stream can encode them.
 _UNPRINTABLE = re.compile(f"[{_CONTROLS}{_REORDERING}{_SURROGATES}]")
-_streams: list[io.TextIOWrapper] = []  # A stream that is collected closes the buffer that it shares with the others.
+_streams: list[io.TextIOWrapper] = []  # Kept alive, since collecting one would close the buffer that they share.
 
 
 def printable(text: object) -> str:
@@ -23,7 +23,7 @@ class _PrintableStream(io.TextIOWrapper):
 
 
 def make_output_printable() -> None:
-    """Apply `printable` to all that this process prints from now on. It is for processes that run users' code."""
+    """Apply `printable` to everything that this process prints from now on. Processes that run users' code call it."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         stream.flush()

@@ -1,4 +1,4 @@
-"""Keeping keys out of everything that is stored, shown or given to a model."""
+"""Keeping API keys and other secrets out of everything that is stored, shown or sent to a model."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _URL_KEY = re.compile(r"([?&][\w-]*(?:key|token|secret|sig|code)=)[^&\s]+", re.I
 
 
 def redact_secrets(text: str) -> str:
-    """`text` without the value of any environment variable that is named like a secret."""
+    """Return `text` with the value of every environment variable that is named like a secret hidden."""
     for name in os.environ:
         if SECRET_NAME.search(name) and len(value := os.environ[name].strip()) >= _SHORTEST_KEY:
             text = text.replace(value, HIDDEN)
@@ -22,4 +22,5 @@ def redact_secrets(text: str) -> str:
 
 
 def redact_url(url: str) -> str:
+    """Return `url` with its credentials and any query parameter that looks like a key hidden."""
     return _URL_KEY.sub(rf"\1{HIDDEN}", _URL_CREDENTIALS.sub(HIDDEN, url))

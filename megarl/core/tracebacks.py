@@ -1,4 +1,4 @@
-"""Unexpected exceptions as short messages, which travel between processes whatever was raised."""
+"""Turning unexpected exceptions into short messages, which can be sent between processes whatever was raised."""
 
 import asyncio
 import sysconfig
@@ -22,7 +22,7 @@ _LIBRARIES = (
 
 @contextmanager
 def errors_attributed_to(culprit: str) -> Iterator[None]:
-    """Turn an unexpected exception into a RunError that names `culprit`. The whole traceback goes to the log."""
+    """Turn an unexpected exception into a RunError that names `culprit`. The full traceback goes to the log."""
     try:
         yield
     except MegarlError:
@@ -35,7 +35,7 @@ def errors_attributed_to(culprit: str) -> Iterator[None]:
 def contain_exits() -> None:
     """Make `sys.exit` in any later task of the running loop an ordinary error of that task.
 
-    asyncio lets it end the loop, and a Ray actor then stays alive without ever answering.
+    Otherwise asyncio stops the event loop, and a Ray actor stays alive without ever answering.
     """
 
     async def guarded(work: Coroutine[Any, Any, Any]) -> Any:

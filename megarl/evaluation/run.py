@@ -21,6 +21,7 @@ from megarl.planning.job import Job
 from megarl.rollout.metrics import Outcome, evaluation_metrics
 from megarl.tracking.logs import output_to
 from megarl.tracking.metrics import finite
+from megarl.tracking.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 
@@ -28,6 +29,7 @@ FORMAT_VERSION = 1
 def evaluate(config: Config) -> dict[str, Any]:
     """Scores `model.path` on `data.eval`, and keeps the results and responses in a new folder under `run.dir`."""
     config = copy.deepcopy(config)
+    RunFolder(user_path(config.run.dir)).check_version()
     folder = next_numbered(user_path(config.run.dir) / "eval")
     config.tools.cache = config.tools.cache or f"{config.run.dir}/tool-cache"
     config.run.dir = str(folder)

@@ -1,4 +1,4 @@
-"""Scores of a benchmark from k graded responses to each problem."""
+"""A benchmark's scores, such as pass@k and majority voting, from k graded responses to each problem."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,19 +8,21 @@ from statistics import fmean, stdev
 
 @dataclass(frozen=True)
 class Response:
+    """One graded response to a problem."""
+
     correct: bool
-    answer: int | None  # Equal for equivalent final answers to one problem. None: there is none.
-    approved: bool | None = None  # Whether the policy rated it 1, where it was asked.
-    rated_rightly: bool | None = None
+    answer: int | None  # An id that equivalent final answers to a problem share. None if it gave no answer.
+    approved: bool | None = None  # Whether the policy's critique rated it 1. None without a critique.
+    is_critique_correct: bool | None = None  # Whether that critique gave the correct rating.
 
 
 def pass_at(k: int, responses: Sequence[Response]) -> float:
-    """The unbiased estimate of the chance that one of k responses is correct."""
+    """Return the unbiased estimate of the probability that at least one of k responses is correct."""
     return 1 - math.comb(sum(not response.correct for response in responses), k) / math.comb(len(responses), k)
 
 
 def vote(responses: Sequence[Response], weight: Callable[[list[Response]], float]) -> float:
-    """Whether the heaviest answer is correct. A tie gives the mean over the tied answers."""
+    """Return 1 if the answer whose responses have the most `weight` is correct, else 0. Tied answers are averaged."""
     answers: dict[int, list[Response]] = {}
     for response in responses:
         if response.answer is not None:
@@ -31,17 +33,18 @@ def vote(responses: Sequence[Response], weight: Callable[[list[Response]], float
 
 
 def verified_weight(voters: list[Response]) -> float:
-    """RISE's: the votes, times the smoothed share of them that the policy approved."""
+    """Return RISE's weight of an answer: its votes times the smoothed fraction of them that the policy approved."""
     return len(voters) * (2 + sum(bool(voter.approved) for voter in voters)) / (len(voters) + 4)
 
 
 def problem_scores(responses: Sequence[Response]) -> dict[str, float]:
+    """Return one problem's scores by name. pass@n is given for the powers of two below k, and for k."""
     k = len(responses)
     scores = {f"mean@{k}": fmean(response.correct for response in responses)}
     if k > 1:
         scores |= {f"pass@{n}": pass_at(n, responses) for n in range(2, k + 1) if n == k or n.bit_count() == 1}
         scores[f"majority@{k}"] = vote(responses, len)
-    if rated := [response.rated_rightly for response in responses if response.rated_rightly is not None]:
+    if rated := [response.is_critique_correct for response in responses if response.is_critique_correct is not None]:
         scores["self-verification"] = fmean(rated)
         if k > 1:
             scores[f"weighted@{k}"] = vote(responses, verified_weight)
@@ -49,7 +52,7 @@ def problem_scores(responses: Sequence[Response]) -> dict[str, float]:
 
 
 def benchmark_scores(problems: Sequence[Sequence[Response]]) -> dict[str, dict[str, float | None]]:
-    """Each score's mean over problems, with its standard error."""
+    """Return each score's mean over the problems as `value`, and its standard error as `error`."""
     columns: dict[str, list[float]] = {}
     for responses in problems:
         for name, value in problem_scores(responses).items():

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatch
-from pathlib import Path
 
 from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.rules import plugin_references
@@ -19,6 +18,7 @@ from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
 from megarl.envs.registry import environment_spec
 from megarl.launch.devices import describe_machine, fixed_threads
+from megarl.launch.server_args import check_server_args
 from megarl.launch.starting_model import open_starting_model
 from megarl.models.architecture import Architecture
 from megarl.models.kernels import Kernels
@@ -28,24 +28,20 @@ from megarl.planning.hardware import Machine, choose_kernels
 from megarl.planning.job import Job
 from megarl.planning.layout import plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
-from megarl.planning.server_sizing import flag_name
 from megarl.rewards.scorer import check_reward
 from megarl.rollout.sources.replay import Replay, replay_files
 from megarl.tracking.metric_reference import METRICS
+from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.trackers import check_installed
 
 _EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a model loads.
-_OUR_SERVER_FLAGS = (
-    "model_path", "load_format", "host", "port", "nccl_port", "dtype", "device", "quantization", "api_key",
-    "admin_api_key", "tp", "tp_size", "tensor_parallel_size", "dp_size", "pp_size", "enable_deterministic_inference",
-    "json_model_override_args", "enable_memory_saver",
-)  # fmt: skip
 
 
 def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks: int | None = None) -> Job:
     """`machines` defaults to this one. `ranks` is how many torchrun started, if it is the launcher."""
     machines = _checked_machines(config, machines)
     machine, gpus = machines[0], len(machines[0].gpus)
+    RunFolder(user_path(config.run.dir)).check_version()
     _check_best_metric(config)
     check_installed(config)
     _check_plugins(config)
@@ -67,7 +63,6 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     job = _job(config, model, *arrange(model.architecture), machines, inputs | fingerprints)
     if config.rollout.replay:
         Replay(config, model.architecture, DataCursor()).next(1)
-    job.folder.check_version()
     return job
 
 
@@ -155,17 +150,4 @@ def _check_engine(job: Job) -> None:
     }
     if job.engine != "sglang" and (key := next(filter(sglang_only.get, sglang_only), None)):
         raise UserError(f"{key} is for SGLang's servers. Set rollout.engine=sglang, or change it.")
-    known = _sglang_flags() if rollout.server_args else set()
-    for name in rollout.server_args:
-        if (flag := flag_name(name)) in _OUR_SERVER_FLAGS:
-            hint = " Use rollout.tp." if flag.startswith(("tp", "tensor_p")) else ""
-            raise UserError(f"rollout.server_args.{name} cannot be set: the weight push relies on its value.{hint}")
-        if known and flag not in known:
-            raise UserError(f"rollout.server_args.{name} is no flag of SGLang. Did you mean {nearest(flag, known)}?")
-
-
-def _sglang_flags() -> set[str]:
-    """Read from its source, since importing it takes many seconds."""
-    spec = importlib.util.find_spec("sglang")
-    files = Path(str(spec and spec.origin)).parent.glob("srt/arg_groups/fields/*.py")
-    return {name for file in files for name in re.findall(r"(?m)^    (\w+): ", file.read_text())}
+    check_server_args(rollout.server_args)

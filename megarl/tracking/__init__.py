@@ -1,1 +1,1 @@
-"""The run's folder, metrics, logs and terminal."""
+"""What a run records and shows: its folder, metrics, logs, terminal output and HTML report."""

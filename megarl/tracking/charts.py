@@ -1,4 +1,4 @@
-"""The report's charts, as SVG."""
+"""The list of the report's charts, and the code that draws them as SVG."""
 
 import io
 import math
@@ -15,53 +15,61 @@ from matplotlib.lines import Line2D
 
 from megarl.core.records import Metrics
 
-_POINTS = 500  # A longer curve is averaged down to about so many.
+_POINTS = 500  # A longer curve is averaged down to about this many points.
 _DASHES = ("-", "--", ":", "-.", (0, (8, 3)))
 _STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart of the report, with a curve for each metric that matches one of its patterns."""
+
     title: str
-    metrics: tuple[str, ...]  # Patterns.
+    metrics: tuple[str, ...]  # Names, which may hold `*`.
     scale: str = "linear"
 
 
 SECTIONS = {
     "Learning": [
-        Chart("Reward", ("reward/mean",)),
+        Chart("Mean reward", ("reward/mean",)),
         Chart("Held-out accuracy", ("eval/accuracy", "eval/source/*/accuracy")),
-        Chart("Response length, tokens", ("rollout/length", "eval/length")),
-        Chart("Entropy", ("train/entropy",)),
-        Chart("Clipped tokens", ("train/pg_clipfrac*", "correction/clipped")),
-        Chart("Log-prob gap", ("rollout/logprob_gap",), "log"),
+        Chart("Response length (tokens)", ("rollout/length", "eval/length")),
+        Chart("Entropy (nats per token)", ("train/entropy",)),
+        Chart("Fraction of tokens clipped", ("train/pg_clipfrac*", "correction/clipped")),
+        Chart("Log-prob gap between engine and trainer", ("rollout/logprob_gap",), "log"),
         Chart("Gradient norm", ("*/grad_norm",)),
-        Chart("Shares", ("rollout/truncated", "reward/constant_groups", "reward/failed")),
+        Chart(
+            "Fraction truncated, constant or failed",
+            ("rollout/truncated", "reward/constant_groups", "reward/failed"),
+        ),
     ],
     "Speed": [
-        Chart("Seconds by phase", ("time/step", "time/rollout", "time/update", "time/push", "time/handover")),
-        Chart("Tokens a second", ("speed/*_tokens",)),
-        Chart("Sharing and utilisation", ("speed/shared", "speed/mfu")),
-        Chart("Staleness, steps", ("rollout/*staleness",)),
+        Chart("Time by phase (seconds)", ("time/step", "time/rollout", "time/update", "time/push", "time/handover")),
+        Chart("Throughput (tokens per second)", ("speed/*_tokens",)),
+        Chart("Saving from prefix sharing, and MFU", ("speed/shared", "speed/mfu")),
+        Chart("Staleness (steps)", ("rollout/*staleness",)),
     ],
-    "ACPO's bins, from the least likely tokens": [
+    "ACPO's probability bins (bin 0 has the least likely tokens)": [
         Chart("Clip width", ("train/bin*/width",)),
-        Chart("Deviation of the ratio", ("train/bin*/deviation",)),
-        Chart("Tokens", ("train/bin*/count",)),
+        Chart("Standard deviation of the importance ratio", ("train/bin*/deviation",)),
+        Chart("Tokens in each bin", ("train/bin*/count",)),
     ],
-    "RISE's ratings": [
-        Chart("Rated right in training", ("critique/accuracy", "critique/commonest")),
-        Chart("Rated right on held-out problems", ("eval/critique/accuracy", "eval/critique/commonest")),
+    "RISE's self-verification": [
+        Chart("Critique accuracy in training", ("critique/accuracy", "critique/commonest")),
+        Chart("Critique accuracy on held-out problems", ("eval/critique/accuracy", "eval/critique/commonest")),
     ],
     "Agent": [
-        Chart("Turns and calls in an episode", ("agent/turns", "agent/calls", "agent/tool_errors")),
-        Chart("Valid calls", ("*agent/valid_call_rate",)),
+        Chart("Turns and tool calls per episode", ("agent/turns", "agent/calls", "agent/tool_errors")),
+        Chart("Fraction of tool calls that are valid", ("*agent/valid_call_rate",)),
     ],
 }
 
 
 def draw(chart: Chart, runs: list[list[Metrics]]) -> str | None:
-    """None where no run has the metrics. With several runs, colour tells the run and dashes tell the metric."""
+    """Return the chart as SVG, or None if no run has its metrics. `runs` holds each run's lines of metrics.
+
+    With several runs, the colour shows the run and the dash pattern shows the metric.
+    """
     known = dict.fromkeys(name for lines in runs for line in lines for name in line)
     if not (names := [name for pattern in chart.metrics for name in known if fnmatch(name, pattern)]):
         return None
@@ -77,7 +85,7 @@ def draw(chart: Chart, runs: list[list[Metrics]]) -> str | None:
                     axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else "", **look | colour)
         axes.set(xlabel="step", yscale=chart.scale if axes.lines else "linear")
         if axes.get_yscale() == "linear":
-            axes.axhline(0, linewidth=0)  # Or a change of a thousandth fills the chart.
+            axes.axhline(0, linewidth=0)  # Keeps 0 in view, or a tiny change would fill the chart.
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.25)
         if names[1:]:
@@ -87,6 +95,7 @@ def draw(chart: Chart, runs: list[list[Metrics]]) -> str | None:
 
 
 def _points(lines: list[Metrics], name: str, scale: str) -> Iterator[tuple[float, float]]:
+    """Yield a metric's (step, value) points, averaging neighbours if there are more than `_POINTS`."""
     found = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
     found = [point for point in found if scale != "log" or point[1] > 0]
     width = max(math.ceil(len(found) / _POINTS), 1)

@@ -1,4 +1,4 @@
-"""Sending the libraries' output to log files, so that the terminal shows only the run."""
+"""Redirecting libraries' output to log files, so that the terminal shows only the run's progress."""
 
 import faulthandler
 import io
@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 
 class _TerminalOrLog(io.FileIO):
-    """The terminal until its reader goes away, as after `| head` or a closed window, and from then on the log."""
+    """A file that writes to the terminal, and to the log once the terminal is gone, as after `| head`."""
 
     def write(self, data: Any) -> int:
         try:
@@ -25,7 +25,7 @@ class _TerminalOrLog(io.FileIO):
 
 
 def redirect_output(path: Path) -> None:
-    """Everything this process and its children print goes to `path`, also from C."""
+    """Append everything that this process and its children print to `path`, including output from C code."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _flush()
     with path.open("a") as log:
@@ -36,7 +36,7 @@ def redirect_output(path: Path) -> None:
 
 @contextmanager
 def output_to(path: Path) -> Iterator[TextIO]:
-    """Redirect for the length of the block, which is given the terminal."""
+    """Redirect all output to `path` within the block, and yield a stream that still writes to the terminal."""
     output = io.BufferedWriter(_TerminalOrLog(os.dup(1), "w"))
     with io.TextIOWrapper(output, errors="replace") as terminal, os.fdopen(os.dup(2), "w") as errors:
         redirect_output(path)
@@ -51,7 +51,7 @@ def output_to(path: Path) -> Iterator[TextIO]:
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Keeps standard output for JSON alone, whatever libraries and reward processes print meanwhile."""
+    """Send standard output to standard error within the block, so that libraries cannot corrupt `--json` output."""
     _flush()
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)
@@ -63,6 +63,7 @@ def output_to_stderr() -> Iterator[None]:
 
 
 def tail(path: Path, lines: int = 15) -> str:
+    """Return the last lines of a log, for an error message."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 8192, 0))
         return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
@@ -76,5 +77,5 @@ def _has_reader(file: TextIO) -> bool:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):  # It has no reader. What it holds goes to the next file behind it.
+        with suppress(OSError):  # The reader is gone. The buffered text goes to the descriptor's next target.
             stream.flush()

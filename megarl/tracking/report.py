@@ -1,4 +1,4 @@
-"""One HTML file about one or more runs. It loads nothing from anywhere else."""
+"""Writing the HTML report about one or more runs. The page is a single file that needs no network."""
 
 import json
 import re
@@ -19,15 +19,18 @@ from megarl.tracking.samples import read_samples
 from megarl.tracking.symptoms import symptoms
 
 _HEADLINES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "eval/accuracy": ("Held-out accuracy", "{:.1%}".format),
-    "reward/mean": ("Reward", format_reward),
+    "eval/accuracy": ("Held-out accuracy, first → last", "{:.1%}".format),
+    "reward/mean": ("Mean reward, first → last", format_reward),
 }
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_LISTED = 5
+_MAX_LISTED = 5  # Damaged files or lines that a note names.
 
 
 def write_report(folders: list[RunFolder], path: Path | None = None) -> Path:
-    """Takes no lock, so a run may be under way."""
+    """Write the report to `path`, by default report.html in the first folder, and return where it is.
+
+    It takes no lock, so a run may still be training. Damaged files give a note on the page, not an error.
+    """
     runs = [_describe(folder, number) for number, folder in enumerate(folders)]
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder.path)} for run, folder in zip(runs, folders, strict=True)]
@@ -46,7 +49,7 @@ def write_report(folders: list[RunFolder], path: Path | None = None) -> Path:
 
 
 def _draw_sections(runs: list[list[Metrics]]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The charts by section and title, and a note on each that cannot be drawn."""
+    """Return the charts' SVG by section and title, and a note for each chart that cannot be drawn."""
     sections: dict[str, dict[str, str]] = {title: {} for title in SECTIONS}
     notes = []
     for title, charts in SECTIONS.items():
@@ -60,7 +63,7 @@ def _draw_sections(runs: list[list[Metrics]]) -> tuple[dict[str, dict[str, str]]
 
 
 def _as_unicode(run: dict[str, Any]) -> dict[str, Any]:
-    """JSON and file names can hold half a surrogate pair, which no font and no page can."""
+    """Replace the lone surrogates in a run's text. JSON and file names can hold them, but a UTF-8 page cannot."""
     text, count = _LONE_SURROGATE.subn("\ufffd", json.dumps(run, ensure_ascii=False))
     clean: dict[str, Any] = json.loads(text)
     if count:
@@ -69,17 +72,18 @@ def _as_unicode(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(folder: RunFolder, number: int) -> dict[str, Any]:
+    """Read a run's folder into what the page's template needs. `number` chooses the run's colour."""
     if not folder.path.exists():
         raise missing_path("RUN_DIR", folder.path)
     if not (folder.path / "metrics.jsonl").exists() and not folder.has_begun():
-        raise UserError(f"RUN_DIR: {folder.path} has no metrics.jsonl. Is it a run's folder, and has the run begun?")
-    folder.check_version()
+        raise UserError(f"RUN_DIR: {folder.path} has no metrics.jsonl. Give the run.dir of a run that has started.")
+    folder.check_version("RUN_DIR")
     notes: list[str] = []
     lines, config = _read_metrics(folder, notes), _read_config(folder, notes)
     samples, damaged = read_samples(folder.samples)
     if damaged:
         notes.append(f"Samples that cannot be read are left out, from {_listed(damaged)}.")
-    warnings: dict[str, tuple[float, float, str]] = {}
+    warnings: dict[str, tuple[float, float, str]] = {}  # Each symptom's first step, last step and message.
     for end, line in enumerate(lines, 1):
         for name, text in symptoms(lines[:end]).items():
             warnings[name] = warnings.get(name, [line["step"]])[0], line["step"], text
@@ -87,7 +91,7 @@ def _describe(folder: RunFolder, number: int) -> dict[str, Any]:
         "name": folder.path.resolve().name,
         "colour": to_hex(f"C{number}"),
         "lines": lines,
-        "figures": _figures(lines) | {"State": "finished" if folder.hf.exists() else "under way, or stopped"},
+        "figures": _figures(lines) | {"State": "finished" if folder.hf.exists() else "running or stopped"},
         "warnings": list(warnings.values()),
         "notes": notes,
         "config": config,
@@ -115,13 +119,14 @@ def _read_config(folder: RunFolder, notes: list[str]) -> str:
 
 
 def _listed(items: list[str] | list[int]) -> str:
-    more = f" and {len(items) - _LISTED} more" if items[_LISTED:] else ""
-    return ", ".join(map(str, items[:_LISTED])) + more
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(map(str, items[:_MAX_LISTED])) + more
 
 
 def _figures(lines: list[Metrics]) -> dict[str, str]:
+    """Return the headline figures at the top of a run's card, by title."""
     figures = {"Steps": f"{lines[-1]['step'] if lines else 0}"}
     for name, (title, as_text) in _HEADLINES.items():
         if values := [line[name] for line in lines if line.get(name) is not None]:
             figures[title] = f"{as_text(values[0])} → {as_text(values[-1])}"
-    return figures | {"Minutes in steps": f"{sum(line.get('time/step') or 0 for line in lines) / 60:.1f}"}
+    return figures | {"Training time (minutes)": f"{sum(line.get('time/step') or 0 for line in lines) / 60:.1f}"}

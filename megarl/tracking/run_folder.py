@@ -1,4 +1,4 @@
-"""A run's folder: what is where, the lock on it, and setting aside what a resumed run would repeat."""
+"""The layout of a run's folder, its lock, and rewinding it to a checkpoint when a run resumes."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from megarl.core.errors import UserError
-from megarl.core.files import atomic_write, by_step, next_numbered, step_name
+from megarl.core.files import atomic_write, by_step, check_format_version, next_numbered, step_name
 from megarl.tracking.metrics import MetricsFile
 
 _HEADER = "# megarl run folder, format version "
@@ -24,6 +24,8 @@ _UNFINISHED = (
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that `run.dir` names. Its properties give the paths of what a run stores there."""
+
     path: Path
 
     @property
@@ -48,27 +50,33 @@ class RunFolder:
 
     @property
     def hf(self) -> Path:
+        """The final model, in Hugging Face format."""
         return self.path / "hf"
 
     @property
     def hf_step(self) -> Path:
-        """A file that names the step whose weights are in `hf`. An extended run's `hf` is older than its last step."""
+        """The file that records which step's weights are in `hf`. They lag behind while a finished run is extended."""
         return self.path / ".hf-step"
 
     @property
     def model_files(self) -> Path:
-        """The model's config and tokenizer, for saves and new servers, which must not depend on model.path."""
+        """A copy of the model's config and tokenizer, so that saves and new servers do not depend on model.path."""
         return self.path / ".model-files"
 
     def rollout(self, step: int) -> Path:
+        """Return the path of a step's saved rollout."""
         return self.rollouts / f"{step_name(step)}.jsonl"
 
     def log(self, process: str) -> Path:
+        """Return the path of a process's log, given a name such as `rank-0`."""
         return self.path / "logs" / f"{process}.log"
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other runs out. The kernel holds the lock, so it ends with its process, however that ends."""
+        """Hold the folder's lock within the block, or raise UserError if another run holds it.
+
+        The kernel releases the lock when its process ends, even by SIGKILL.
+        """
         logs = self.path / "logs"
         owner = logs / "owner.txt"
         try:
@@ -76,7 +84,7 @@ class RunFolder:
             held = FileLock(self.path / ".lock").acquire(timeout=2)
         except Timeout as error:
             who = owner.read_text(errors="replace").strip() if owner.exists() else "another process"
-            raise UserError(f"run.dir: {self.path} is in use by {who}. Wait, or choose another.") from error
+            raise UserError(f"run.dir: {self.path} is in use by {who}. Wait, or set another run.dir.") from error
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
         with held:
@@ -84,26 +92,28 @@ class RunFolder:
             yield
 
     def has_begun(self) -> bool:
+        """Return whether a run has ever started in this folder."""
         return self._version() is not None
 
     def config_text(self) -> str:
-        """Empty if the file is missing or cannot be read."""
+        """Return the text of config.yaml, or an empty string if it is missing or unreadable."""
         config = self.path / "config.yaml"
         with suppress(OSError):
             if config.is_file():
                 return config.read_text(encoding="utf-8", errors="replace")
         return ""
 
-    def check_version(self) -> None:
-        version = self._version()
-        if version is not None and version > FORMAT_VERSION:
-            raise UserError(
-                f"run.dir: {self.path} has format version {version}, and this megarl reads up to "
-                f"{FORMAT_VERSION}. Upgrade megarl."
-            )
+    def check_version(self, setting: str = "run.dir") -> None:
+        """Raise UserError if a newer megarl wrote this folder. `setting` is where the user named the folder."""
+        if (version := self._version()) is not None:
+            check_format_version(f"{setting}: {self.path}", version, FORMAT_VERSION)
 
     def rewind(self, step: int | None, config_yaml: str) -> Path | None:
-        """Move all that came after the checkpoint of `step`, or all there is, to a new folder and return it."""
+        """Prepare the folder to continue from the checkpoint of `step`, or from scratch if `step` is None.
+
+        Everything that later steps wrote moves to a new folder under `set-aside/`, which is returned. The result is
+        None if there was nothing to move. Incomplete files are deleted, and config.yaml is rewritten.
+        """
         for partial in (path for pattern in _UNFINISHED for path in list(self.path.glob(pattern))):
             shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
         config, last = self.path / "config.yaml", -1 if step is None else step
@@ -135,7 +145,10 @@ class RunFolder:
         return aside
 
     def _version(self) -> int | None:
-        """None where no run has started. A run whose config.yaml was edited or lost still has checkpoints."""
+        """Return the folder's format version, or None if no run has started in it.
+
+        A folder with checkpoints counts as version 1 even if its config.yaml was edited or lost.
+        """
         first_line = self.config_text().partition("\n")[0]
         version = first_line.removeprefix(_HEADER)
         if first_line.startswith(_HEADER) and version.isdecimal():

@@ -1,6 +1,7 @@
-"""A few episodes of each step, as text, for people and the report."""
+"""Storing a few episodes of each step as text in `samples/`, and reading them back for the report."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ from megarl.core.files import atomic_write, by_step
 from megarl.core.records import Group
 
 FORMAT_VERSION = 1
-_EPISODES, _STEPS, _CHARACTERS = 4, 40, 20_000
+_MAX_EPISODES = 4  # Written for each group.
+_MAX_CHARACTERS = 20_000  # Of one message. A longer one loses its middle.
+_MAX_STEPS = 40  # Read for the report.
 
 
 def write_samples(path: Path, groups: Iterable[Group]) -> None:
+    """Write the first few episodes of each group to `path`, one JSON line for each."""
     path.parent.mkdir(exist_ok=True)
     with atomic_write(path) as file:
         for group in groups:
             prompt = group.problem.prompt
             opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            for episode in group.episodes[:_EPISODES]:
+            for episode in group.episodes[:_MAX_EPISODES]:
                 messages = episode.transcript or [*opening, {"role": "assistant", "content": episode.text}]
                 record = {
                     "format_version": FORMAT_VERSION,
@@ -32,12 +36,16 @@ def write_samples(path: Path, groups: Iterable[Group]) -> None:
 
 
 def read_samples(folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
-    """From steps that are evenly spread, the last among them. Also returns the names of the files that are damaged."""
+    """Return the samples of evenly spaced steps, including the last, and the names of damaged files.
+
+    Raise UserError if a sample has a newer format version.
+    """
     files = list(by_step(folder, ".jsonl").items())
     samples, damaged = [], []
-    for step, path in files[:: -max(-(-len(files) // _STEPS), 1)][::-1]:
+    stride = max(math.ceil(len(files) / _MAX_STEPS), 1)
+    for step, path in reversed(files[::-stride]):
         try:
-            found = [_parse(line) for line in path.read_bytes().splitlines()] if path.is_file() else [None]
+            found = [_parse(line, path) for line in path.read_bytes().splitlines()] if path.is_file() else [None]
         except OSError:
             found = [None]
         samples += [sample | {"step": step} for sample in found if sample]
@@ -46,12 +54,11 @@ def read_samples(folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
     return samples, damaged
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
-    """Only what the report's script can show."""
+def _parse(line: bytes, path: Path) -> dict[str, Any] | None:
+    """Return a line's sample with the types that the report's script expects, or None if the line is damaged."""
     try:
         record = json.loads(line)
-        if record["format_version"] > FORMAT_VERSION:
-            return None
+        check_format_version(path, record["format_version"], FORMAT_VERSION)
         reward = None if record["reward"] is None else float(record["reward"])
         messages = [{"role": str(m["role"]), "content": str(m["content"])} for m in record["messages"]]
         return {name: str(record[name]) for name in ("kind", "answer", "error")} | {
@@ -63,4 +70,5 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 2]}\n[...]\n{text[-_CHARACTERS // 2 :]}"
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,4 +1,4 @@
-"""What a run shows: a line for each step and, on a real terminal, a live bar."""
+"""A run's terminal output: a line for each step, and a progress bar if the output is a terminal."""
 
 import time
 from datetime import timedelta
@@ -11,8 +11,8 @@ from megarl.core.printable import printable
 from megarl.core.records import Event, Metrics, Notice, Phase, StepDone
 from megarl.tracking.metrics import format_reward
 
-_FIGURES = {
-    "critique/accuracy": "rated right {:.0%}",
+_STEP_FORMATS = {
+    "critique/accuracy": "critique accuracy {:.0%}",
     "agent/turns": "turns {:.1f}",
     "agent/valid_call_rate": "valid calls {:.0%}",
     "rollout/length": "length {:.0f}",
@@ -21,12 +21,12 @@ _FIGURES = {
     "rollout/logprob_gap": "gap {:.0e}",
     "time/step": "{:.1f} s",
 }
-_SCORES = {
+_EVALUATION_FORMATS = {
     "eval/accuracy": "accuracy {:.1%}",
-    "eval/critique/accuracy": "rated right {:.1%}",
+    "eval/critique/accuracy": "critique accuracy {:.1%}",
     "eval/agent/valid_call_rate": "valid calls {:.1%}",
 }
-_TROUBLES = {
+_PROBLEM_COUNTS = {
     "reward/errors": "failed episodes",
     "reward/timeouts": "reward time-outs",
     "train/skipped": "non-finite gradients",
@@ -39,6 +39,8 @@ _TROUBLES = {
 
 
 class Terminal:
+    """Prints the loop's events to `file`. The progress bar runs while it is used as a context manager."""
+
     def __init__(self, file: TextIO) -> None:
         self._console = Console(file=file, highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
@@ -53,7 +55,7 @@ class Terminal:
             disable=not self._console.is_terminal,
         )
         self._bar = self._progress.add_task("starting", total=None)
-        self._first: tuple[int, float] | None = None  # When the first step of this process began.
+        self._first: tuple[int, float] | None = None  # The steps done and the time, at this process's first step.
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -64,6 +66,7 @@ class Terminal:
             self._progress.stop()
 
     def show(self, event: Event) -> None:
+        """Print a notice or a finished step, or move the progress bar to a new phase."""
         match event:
             case Notice(text, warning):
                 line = printable(f"warning: {text}" if warning else text)
@@ -78,7 +81,7 @@ class Terminal:
     def _show_step(self, step: int, steps: int, metrics: Metrics) -> None:
         label = f"step {step:>{len(str(steps))}}/{steps}"
         figures = [f"reward {format_reward(metrics['reward/mean'])}"] if "reward/mean" in metrics else []
-        figures += [text.format(metrics[name]) for name, text in _FIGURES.items() if name in metrics]
+        figures += [text.format(metrics[name]) for name, text in _STEP_FORMATS.items() if name in metrics]
         if figures and self._first and step < steps:
             done, since = self._first
             left = (time.monotonic() - since) / (step - done) * (steps - step)
@@ -86,8 +89,8 @@ class Terminal:
         if figures:
             self._console.print("  ".join([label, *figures]))
         if "eval/accuracy" in metrics:
-            scores = [text.format(metrics[name]) for name, text in _SCORES.items() if name in metrics]
+            scores = [text.format(metrics[name]) for name, text in _EVALUATION_FORMATS.items() if name in metrics]
             self._console.print(f"{label}  held-out {', '.join(scores)}", style="bold")
-        troubles = [f"{metrics[name]:.0f} {text}" for name, text in _TROUBLES.items() if metrics.get(name)]
-        if troubles:
-            self.show(Notice(f"step {step}: {', '.join(troubles)}", warning=True))
+        problems = [f"{metrics[name]:.0f} {text}" for name, text in _PROBLEM_COUNTS.items() if metrics.get(name)]
+        if problems:
+            self.show(Notice(f"step {step}: {', '.join(problems)}", warning=True))

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, beside metrics.jsonl."""
+"""Sending each step's metrics to TensorBoard and Weights & Biases."""
 
 import importlib.util
 import secrets
@@ -12,10 +12,11 @@ from megarl.config.show import public_tree
 from megarl.core.errors import UserError
 from megarl.core.records import Metrics
 
-Log = Callable[[int, Metrics], None]
+Log = Callable[[int, Metrics], None]  # Sends a step's number and its metrics to one tracker.
 
 
 def check_installed(config: Config) -> None:
+    """Raise UserError if `tracking.loggers` names a tracker that is not installed."""
     for name in config.tracking.loggers:
         if name != "console" and importlib.util.find_spec(name) is None:
             raise UserError(f"tracking.loggers: {name} is not installed. Run `make install-trackers`.")
@@ -23,6 +24,10 @@ def check_installed(config: Config) -> None:
 
 @contextmanager
 def trackers(config: Config, folder: Path, resumed_step: int | None) -> Iterator[list[Log]]:
+    """Open the trackers in `tracking.loggers`, and yield a logging function for each.
+
+    `resumed_step` is the step of the checkpoint that the run resumes from, or None for a new run.
+    """
     with ExitStack() as stack:
         kinds = {"tensorboard": _tensorboard, "wandb": _wandb}
         chosen = [kind for name, kind in kinds.items() if name in config.tracking.loggers]
@@ -51,7 +56,7 @@ def _wandb(config: Config, folder: Path, resumed_step: int | None) -> Iterator[L
     tracking, id_file = config.tracking, folder / "wandb-id.txt"
     if resumed_step is None or not id_file.exists():
         id_file.write_text(secrets.token_hex(8))
-    sys.argv = sys.argv[:1]  # W&B would record the overrides, which can hold a key. It gets the config without any.
+    sys.argv = sys.argv[:1]  # W&B records the command line, and an override can hold a secret.
     try:
         run = wandb.init(
             id=id_file.read_text(),
@@ -67,5 +72,5 @@ def _wandb(config: Config, folder: Path, resumed_step: int | None) -> Iterator[L
     except wandb.Error as error:
         raise UserError(f"tracking.loggers: W&B does not start: {error} Log in, or set WANDB_MODE=offline.") from error
     with run:
-        run.define_metric("*", step_metric="step")  # Its own counter cannot go back, as a resumed run does.
+        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resumed run's does.
         yield lambda step, metrics: run.log({"step": step, **metrics})

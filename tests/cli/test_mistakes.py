@@ -38,7 +38,11 @@ ROW = {"group": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
         ("algorithm.name=rise rise.critiques=13", ["rise.critiques", "12 solutions"]),
         ("rollout.server_args.page_size=2", ["rollout.server_args", "rollout.engine=sglang"]),
         ("rollout.engine=sglang rollout.server_args.tp_size=2", ["rollout.server_args.tp_size"]),
-        ("rollout.engine=sglang rollout.server_args.mem_fraction=0.5", ["Did you mean mem_fraction_static"]),
+        pytest.param(
+            "rollout.engine=sglang rollout.server_args.mem_fraction=0.5",
+            ["Did you mean mem_fraction_static"],
+            marks=pytest.mark.full,  # A subprocess imports SGLang.
+        ),
         ("checkpoint.best_metric=reward/maen", ["checkpoint.best_metric", "reward/mean"]),
         ("rollout.replay={}/saved", ["step-000002.jsonl", "run.steps=1"]),
         ("rollout.replay={}/saved run.steps=1", ["step-000001.jsonl, line 2", "output_ids", "261"]),

@@ -19,7 +19,7 @@ from megarl.engines.interface import EngineSettings
 from megarl.engines.sglang.allocator import ALLOCATOR_VARIABLES
 from megarl.engines.sglang.environment import server_environment
 from megarl.engines.sglang.server import SHARED_MEMORY_FRACTION, server_flags
-from megarl.launch.preflight import _sglang_flags
+from megarl.launch.server_args import sglang_flags
 from megarl.planning.server_sizing import TRAINER_LEFTOVER_MIB, server_load
 from tests.support.commands import ROOT
 from tests.support.ranks import make_config
@@ -87,8 +87,9 @@ def without(flags, *names):
     return {name: value for name, value in flags.items() if name not in names}
 
 
+@pytest.mark.xdist_group("sglang flags")
 def test_every_flag_and_variable_is_one_that_sglang_knows(settings, sglang_envs, monkeypatch):
-    assert set(server_flags(replace(settings, quantization={"quant_method": "fp8"}))) <= _sglang_flags()
+    assert set(server_flags(replace(settings, quantization={"quant_method": "fp8"}))) <= sglang_flags().keys()
     monkeypatch.setattr(os, "environ", {"SGLANG_CACHE_DIR": "/cache"})
     variables = server_environment(settings)
     ours = [name for name in variables if name.startswith("SGLANG_") and name != "SGLANG_HOST_IP"]

@@ -63,14 +63,18 @@ def test_a_megatron_folder_on_two_benchmarks(tiny, tmp_path):
     settings = [f"model.path={tmp_path}/model", f"data.eval=[{tmp_path}/easy.jsonl,{tmp_path}/hard.jsonl]"]
     settings += ["reward.name=rise", f"rollout.environment={tmp_path}/scripted.py:Scripted", "reward.workers=1"]
     settings += ["rise.template={question}{solution}", "eval.samples=4", f"run.dir={tmp_path}/run"]
+    # An earlier evaluation is neither read nor overwritten, so even one from a newer megarl does no harm.
+    earlier = write_jsonl(tmp_path / "run/eval/1/results.json", [{"format_version": 99}])
     output = megarl("eval", ROOT / "conf/quickstart.yaml", *settings)
-    assert "25.0 ± 25.0" in output
+    assert "25.0 ± 25.0" in output and read_jsonl(earlier) == [{"format_version": 99}]
 
-    results = json.loads((tmp_path / "run/eval/1/results.json").read_text())["benchmarks"]
+    stored = json.loads((tmp_path / "run/eval/2/results.json").read_text())
+    assert stored["format_version"] == 1
+    results = stored["benchmarks"]
     easy, hard = ({name: s["value"] for name, s in results[b]["scores"].items()} for b in ("easy", "hard"))
     assert (easy["mean@4"], easy["pass@4"], easy["majority@4"], easy["self-verification"]) == (0.25, 0.5, 0.5, 1)
     assert (hard["pass@2"], hard["majority@4"], hard["weighted@4"]) == (0.5, 0, 0)
-    kept = read_jsonl(tmp_path / "run/eval/1/responses.jsonl")[2]["responses"]
+    kept = read_jsonl(tmp_path / "run/eval/2/responses.jsonl")[2]["responses"]
     assert [r["critique"] for r in kept if r["correct"]] == ["\\boxed{1}"] and len(kept) == 4
 
 

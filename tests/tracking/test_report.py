@@ -81,7 +81,7 @@ def report(tmp_path_factory):
 def test_a_report_of_two_live_runs(report, tmp_path):
     page = report.read_text()
     assert all(
-        words in page for words in ("Steps 7 to 8", "Entropy fell from 0.60 to 0.01", "Clip width", "Rated right")
+        words in page for words in ("Steps 7 to 8", "Entropy fell from 0.60 to 0.01", "Clip width", "Critique accuracy")
     )
     assert page.count("<script") == 1 and "<img" not in page and "<b>$" not in page
     assert "has no metrics.jsonl" in megarl("report", tmp_path, status=2)
@@ -103,7 +103,7 @@ def test_in_a_browser_it_asks_for_nothing_and_shows_samples_as_text(report):
         page.select_option("#run", "second")
         page.fill("#text", "FOUND in second")
         assert page.locator("article .about").all_text_contents() == [
-            f"step {step} · failed: the judge is down · answer 7" for step in (1, 8)
+            f"step {step} · failed: the judge is down · gold answer 7" for step in (1, 8)
         ]
     assert (requests, problems) == ([report.as_uri()], [])
 

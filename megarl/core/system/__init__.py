@@ -1,1 +1,1 @@
-"""The limits, child processes and stop signals of the running process."""
+"""The resource limits, child processes and stop signals of the running process."""

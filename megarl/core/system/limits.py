@@ -1,4 +1,4 @@
-"""The limits that the kernel sets for this process: those of its cgroups, and on open files."""
+"""Reading the kernel's limits for this process: its cgroups' limits, and the limit on open files."""
 
 import resource
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ _MOST_OPEN_FILES = 2**20  # Some containers allow a billion, and some programs c
 
 
 def raise_open_file_limit() -> None:
-    """Each request under way holds a connection, and the usual soft limit is 1,024. Children inherit the new one."""
+    """Raise the soft limit on open files, for this process and its children.
+
+    Each request in flight holds a connection, and the usual soft limit is only 1,024.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_file_limit(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 
@@ -29,7 +32,7 @@ def cgroup_memory_limit(process: Path = OWN_PROCESS) -> int | None:
 
 
 def cgroup_task_limit(process: Path = OWN_PROCESS) -> int | None:
-    """Return the lowest limit on the number of processes and threads."""
+    """Return the lowest limit on processes and threads in the process's cgroup and its ancestors."""
     return _lowest([_read(folder / "pids.max") for folder in _cgroup_folders("pids", process)])
 
 

@@ -1,4 +1,4 @@
-"""The run's processes: keeping them light, and making sure that none outlives it."""
+"""Managing the run's processes, above all so that none outlives the run."""
 
 import contextlib
 import ctypes
@@ -21,24 +21,28 @@ def die_with_parent() -> None:
 
 
 def never_import_torch() -> None:
-    """For a process that needs only a tokenizer: transformers would spend seconds and 600 MB on torch."""
+    """Make `import torch` fail in this process.
+
+    It is for processes that need only a tokenizer, where transformers would spend seconds and 600 MB on importing
+    torch.
+    """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def kill(processes: list[psutil.Process]) -> None:
-    """Kill the processes and their descendants. psutil notices an id that was reused."""
-    doomed = set(processes)
+    """Kill the processes and their descendants. psutil makes sure that a reused process id is not hit."""
+    targets = set(processes)
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            doomed.update(process.children(recursive=True))
-    for process in doomed:
+            targets.update(process.children(recursive=True))
+    for process in targets:
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             process.kill()
-    psutil.wait_procs(doomed, timeout=3)
+    psutil.wait_procs(targets, timeout=3)
 
 
 def kill_when_orphaned(processes: list[psutil.Process]) -> None:
-    """Start a watcher that kills the processes when this one ends, however it ends."""
+    """Start a watchdog process that kills `processes` when this process ends, even by SIGKILL."""
     reader, _held_until_exit = os.pipe()
     command = [sys.executable, "-m", __name__, *(str(process.pid) for process in processes)]
     os.posix_spawn(sys.executable, command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)], setsid=True)
@@ -46,7 +50,7 @@ def kill_when_orphaned(processes: list[psutil.Process]) -> None:
 
 
 def fork_under_supervisor() -> None:
-    """Fork, and return only in the child. The parent stays behind to see that nothing outlives the child.
+    """Fork, and return only in the child. The parent becomes a supervisor, so that nothing outlives the child.
 
     When the child ends, or standard input closes, the parent kills all its descendants and exits with the child's
     status, or 128 and the signal that ended it. Call this before any thread starts.
