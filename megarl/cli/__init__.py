@@ -1,1 +1,1 @@
-"""The `megarl` command."""
+"""The `megarl` command, with one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""`megarl convert`."""
+"""`megarl convert`: converting a checkpoint between Hugging Face and Megatron format."""
 
 import logging
 import signal
@@ -11,22 +11,31 @@ import typer
 from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.core.errors import RunError, UserError
 
-_TOLERANCE = 1e-3  # Rounding gives about 1e-5, and one misplaced tensor far more than this.
+_TOLERANCE = 1e-3  # Relative to the largest logit. Rounding gives about 1e-5, and a misplaced tensor far more.
 
 
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A Hugging Face name or folder, or a checkpoint.")],
-    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A Hugging Face model name or folder, or a Megatron checkpoint.")
+    ],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="The folder to write, which must be new or empty.")
+    ],
     to: Annotated[Literal["hf", "megatron"], typer.Option(help="The format to write.")],
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="Default: as stored.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="The dtype of the written weights. Default: the source's."),
+    ] = None,
     shard_mb: Annotated[
-        float, typer.Option(min=0, help="The size of an output file, and so of the memory held.")
+        float, typer.Option(min=0, help="The size of each output file in MB. One is held in memory at a time.")
     ] = 1000,
-    verify: Annotated[bool, typer.Option("--verify", help="Compare logits. Loads the model in float32.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check that both formats give the same logits. Loads the model in float32.")
+    ] = False,
 ) -> None:
     """Convert a checkpoint between Hugging Face and Megatron format, in one process with no GPU."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another.")
+        raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another folder.")
     folder = open_model(source, "SRC")
     if verify and folder.is_megatron == (to == "megatron"):
         raise UserError(f"--verify compares the two formats, and {source} is already in {to} format.")
@@ -51,6 +60,7 @@ def convert(
 
 
 def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None:
+    """Compare Megatron's logits for one folder with transformers' for the other, and raise RunError if they differ."""
     import torch
 
     from megarl.core.system.network import LOOPBACK
@@ -67,6 +77,6 @@ def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None
     difference = logit_difference(megatron, hf, getattr(torch, dtype) if dtype else None)
     if not difference <= _TOLERANCE:
         raise RunError(
-            f"Megatron's and transformers' logits differ by {difference:.1e} of the largest. Nothing was written."
+            f"Megatron's and transformers' logits differ by {difference:.1e} of the largest logit. Nothing was written."
         )
-    print(f"verified: Megatron's and transformers' logits differ by {difference:.1e} of the largest")
+    print(f"verified: Megatron's and transformers' logits differ by {difference:.1e} of the largest logit")

@@ -1,4 +1,4 @@
-"""`megarl data`."""
+"""`megarl data`: checking a data file, building a recipe's data, and indexing a search corpus."""
 
 import asyncio
 import json
@@ -25,21 +25,27 @@ if TYPE_CHECKING:
 
 _QUANTILES = {"least": 0, "median": 0.5, "99%": 0.99, "most": 1}
 
-data = typer.Typer(no_args_is_help=True, help="Check and build data files.", rich_markup_mode=None)
+data = typer.Typer(no_args_is_help=True, help="Check, build and index data files.", rich_markup_mode=None)
 
 
 @data.command()
 def check(
     file: Annotated[
         str | None,
-        typer.Argument(help="A file, folder, glob or hf://NAME. Default: the config's data.", show_default=False),
+        typer.Argument(help="A file, folder, glob or hf://NAME. Default: the data of --conf.", show_default=False),
     ] = None,
-    prompt_key: Annotated[str | None, typer.Option(help="As data.prompt_key.")] = None,
-    answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
-    conf: Annotated[Path | None, typer.Option(help="A config, whose model, data.* and reward are used.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    prompt_key: Annotated[
+        str | None, typer.Option(help="The field that holds the prompt, like data.prompt_key.")
+    ] = None,
+    answer_key: Annotated[
+        str | None, typer.Option(help="The field that holds the gold answer, like data.answer_key.")
+    ] = None,
+    conf: Annotated[
+        Path | None, typer.Option(help="A config whose model, data settings and reward the check uses.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the row counts and first examples as JSON.")] = False,
 ) -> None:
-    """Show what a file is read as, and warn of what would spoil a run on it."""
+    """Show how a data file is read, and warn of problems that would affect training on it."""
     from megarl.launch.data_check import check_data
 
     if file is None and conf is None:
@@ -61,6 +67,7 @@ def check(
 
 
 def _print_report(report: "FileReport", config: Config) -> None:
+    """Print the row counts, the prompts' lengths, the number of duplicates and the first examples."""
     from megarl.rollout.data_checks import END_OF_PROMPT
 
     characters, prompts, pairs = [], set(), set()
@@ -84,15 +91,18 @@ def _print_report(report: "FileReport", config: Config) -> None:
 def prepare(
     recipe: Annotated[
         Literal["acpo", "rise-math", "rise-deepmath", "asearcher", "xquad"],
-        typer.Argument(help="Whose files to build."),
+        typer.Argument(help="The data set to build."),
     ],
-    folder: Annotated[Path, typer.Argument(help="Where they go.")],
+    folder: Annotated[Path, typer.Argument(help="The folder to write the files to.")],
     source: Annotated[
-        list[str] | None, typer.Option(metavar="[FILE=]PATH", help="A local copy, such as train=orz.json.")
+        list[str] | None,
+        typer.Option(metavar="[FILE=]PATH", help="Use a local copy instead of a download, such as train=orz.json."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="For asearcher and xquad: at most so many rows.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="The most rows to write. Only for asearcher and xquad.")
+    ] = None,
 ) -> None:
-    """Build a recipe's files. For the maths recipes, report test problems that are also trained on."""
+    """Build a recipe's data files. For the maths recipes, also report test problems that are in the training set."""
     from megarl.data.prepare import RECIPES, prepare
     from megarl.data.prepare_questions import prepare_asearcher, prepare_xquad
 
@@ -100,7 +110,7 @@ def prepare(
     copies = {name: path for name, _, path in (pair.partition("=") for pair in pairs)}
     if recipe in RECIPES:
         if limit:
-            raise UserError("--limit is for asearcher and xquad.")
+            raise UserError("--limit works only with asearcher and xquad. Remove it.")
         lines = prepare(RECIPES[recipe], folder, copies)
     elif copies.keys() - {"train"}:
         raise UserError(f"--source: {recipe} has one source. Give only its path.")
@@ -114,10 +124,10 @@ def prepare(
 
 @data.command()
 def index(
-    files: Annotated[list[str], typer.Argument(help='Lines of {"title", "text"}, or HotpotQA or SQuAD files.')],
-    folder: Annotated[Path, typer.Argument(help="A new folder, for tools.corpus.")],
+    files: Annotated[list[str], typer.Argument(help='JSON lines of {"title", "text"}, or HotpotQA or SQuAD files.')],
+    folder: Annotated[Path, typer.Argument(help="A new folder for the index. Set tools.corpus to it.")],
 ) -> None:
-    """Build the BM25 index of a corpus once, so that runs need not."""
+    """Build the BM25 index of a search corpus once, so that each run does not have to."""
     from megarl.envs.agent.research.corpus import write_index
 
     try:

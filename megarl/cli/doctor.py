@@ -1,4 +1,4 @@
-"""`megarl doctor`."""
+"""`megarl doctor`: showing the installation and the hardware, and checking that a run would work here."""
 
 import platform
 from typing import Annotated
@@ -10,7 +10,7 @@ from megarl.config.schema import Config
 from megarl.core.errors import RunError, UserError
 from megarl.launch.devices import describe_machine, installed_version
 from megarl.launch.machine_checks.checks import CHECKS
-from megarl.launch.machine_checks.findings import Needs
+from megarl.launch.machine_checks.findings import RunNeeds
 from megarl.planning.hardware import Machine, fp8_recipes
 from megarl.planning.memory import GIB
 
@@ -25,10 +25,13 @@ _OPTIONAL = {
 
 def doctor(
     run: Annotated[
-        bool, typer.Option("--run", help="Also train a tiny model, with a push, a save and a resume.")
+        bool, typer.Option("--run", help="Also train a tiny model, to test weight sync, saving and resuming.")
     ] = False,
 ) -> None:
-    """Show versions, GPUs and FP8 recipes, and check this machine. Fails only for what would stop a run here."""
+    """Check this machine's packages, GPUs, compilers and limits.
+
+    Each problem is shown with its fix. The exit status is 1 only if a run with the default settings would fail here.
+    """
     cuda_error = None
     try:
         machine = describe_machine()
@@ -36,12 +39,12 @@ def doctor(
         machine, cuda_error = describe_machine(gpus_per_node=0), str(error)
     config = Config()
     config.rollout.engine = "sglang" if run else "auto"
-    needs = Needs(config, machine)
+    needs = RunNeeds(config, machine)
     for name, text in _describe(machine, cuda_error).items():
         _show(name, text)
     missing = [name for name in (*_REQUIRED, *["sglang"] * needs.sglang) if not installed_version(name)]
     if failed := [*missing, *["GPUs"] * bool(cuda_error), *_show_checks(needs)]:
-        raise RunError(f"A run on this machine would stop. See above for the fix: {', '.join(failed)}.")
+        raise RunError(f"A run on this machine would fail. See above for the fix: {', '.join(failed)}.")
     if run:
         from megarl.launch.machine_checks.trial import run_trial
 
@@ -50,11 +53,11 @@ def doctor(
         run_trial(needs.gpu, lambda stage, seen: _show(f"trial: {stage}", f"passed: {seen}"))
 
 
-def _show_checks(needs: Needs) -> list[str]:
-    """Return the names of those that would stop the run."""
+def _show_checks(needs: RunNeeds) -> list[str]:
+    """Run and print every check, and return the names of those that would stop the run."""
     failed = []
     for check in CHECKS:
-        found = check.look(needs)
+        found = check.inspect(needs)
         if not found.fix:
             _show(check.name, found.seen)
             continue
@@ -69,6 +72,7 @@ def _show(name: str, text: str) -> None:
 
 
 def _describe(machine: Machine, cuda_error: str | None) -> dict[str, str]:
+    """Return a line of text for each package's version, the memory, the GPUs and the FP8 recipes."""
     lines = {"megarl": __version__, "python": platform.python_version()}
     lines |= {name: installed_version(name) or "missing: make install" for name in _REQUIRED}
     lines |= {name: installed_version(name) or f"not installed; {advice}" for name, advice in _OPTIONAL.items()}
@@ -76,7 +80,11 @@ def _describe(machine: Machine, cuda_error: str | None) -> dict[str, str]:
     if te and not machine.has_te:
         te += " without its torch extension, which breaks Megatron on a GPU: make install-te, or remove it"
     lines["transformer-engine"] = te or "not installed; for FP8 and fused layers: make install-te, or the Docker image"
-    lines["apex"] = "with its extensions" if machine.has_apex else "not built; optional, and in the Docker image"
+    lines["apex"] = (
+        "installed, with its CUDA extensions"
+        if machine.has_apex
+        else "not installed; optional, and in the Docker image"
+    )
     lines["host memory"] = f"{machine.host_bytes / GIB:.0f} GiB"
     lines["GPUs"] = f"problem: {cuda_error}" if cuda_error else "none, so runs use the CPU"
     if machine.gpus:
@@ -85,7 +93,7 @@ def _describe(machine: Machine, cuda_error: str | None) -> dict[str, str]:
         lines["GPUs"] = f"{len(machine.gpus)} x {machine.gpu_name}, {size}"
     recipes = ", ".join(fp8_recipes(machine.capability))
     lines["FP8 recipes"] = (
-        (recipes if machine.has_te else f"none without Transformer Engine; the GPU has {recipes}")
+        (recipes if machine.has_te else f"none without Transformer Engine; the GPU supports {recipes}")
         if recipes
         else "none"
     )

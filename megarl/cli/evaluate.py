@@ -1,4 +1,4 @@
-"""`megarl eval`."""
+"""`megarl eval`: scoring a model on held-out data."""
 
 import json
 import sys
@@ -11,18 +11,27 @@ import typer
 from megarl.config.load import load_evaluation_config
 from megarl.core.printable import printable
 from megarl.core.system.limits import raise_open_file_limit
-from megarl.launch.machine_checks.checks import check_local_site
+from megarl.launch.machine_checks.checks import check_local_machine
 
 
 def evaluate(
-    conf: Annotated[Path, typer.Argument(help="A YAML config, or a recipe's name.", show_default=False)],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    conf: Annotated[
+        Path, typer.Argument(help="A YAML config file, or a name from `megarl recipes`.", show_default=False)
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override the config, such as eval.samples=4."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Score model.path, a Hugging Face model or a checkpoint, on data.eval."""
+    """Score a model on held-out data.
+
+    model.path is a Hugging Face model or a checkpoint, and data.eval is the data. The results and the responses are
+    stored in a new folder under run.dir.
+    """
     config = load_evaluation_config(conf, overrides or [])
     raise_open_file_limit()
-    check_local_site(config, trains=False)
+    check_local_machine(config, trains=False)
     from megarl.evaluation.run import evaluate
 
     results = evaluate(config)
@@ -36,6 +45,7 @@ def evaluate(
 
 
 def _print_table(benchmarks: dict[str, Any]) -> None:
+    """Print a table with a column for each benchmark and a row for each score, in percent."""
     from rich.console import Console
     from rich.markup import escape
     from rich.table import Table

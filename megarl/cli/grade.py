@@ -1,4 +1,4 @@
-"""`megarl grade`."""
+"""`megarl grade`: scoring responses from a file, to try out a reward without a model."""
 
 import asyncio
 import json
@@ -22,11 +22,14 @@ from megarl.tracking.logs import output_to_stderr
 
 
 def grade(
-    file: Annotated[Path, typer.Argument(help='Lines of {"response": ..., "answer": ...}.', show_default=False)],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[reward.KEY=VALUE]...")] = None,
+    file: Annotated[Path, typer.Argument(help='JSON lines of {"response": ..., "answer": ...}.', show_default=False)],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[reward.KEY=VALUE]...", help="Reward settings, such as reward.path=reward.py."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"correct", "reward"} for each line.')] = False,
 ) -> None:
-    """Score given responses with the reward that training would use."""
+    """Score the responses in a file with the reward that training would use."""
     config = load_reward_config(overrides or [])
     sources = data_sources("FILE", str(file))
     ignored: list[str] = []
@@ -53,6 +56,7 @@ async def _score_all(config: RewardConfig, cases: list[tuple[Problem, str]]) -> 
 
 
 def _context(problem: Problem, markers: ReasoningMarkers | None) -> RewardContext:
+    """Return what the reward needs to know about a response besides its text: where its reasoning ends."""
     if markers and isinstance(problem.prompt, str):
         markers = markers.after_prompt(problem.prompt)
     return RewardContext(reasoning=markers)

@@ -1,4 +1,7 @@
-"""The `megarl` command. Each command imports what it needs late, so that mistakes are reported at once."""
+"""The entry point of the `megarl` command.
+
+Each subcommand imports heavy libraries inside its function, so that a user's mistake is reported at once.
+"""
 
 import os
 import signal
@@ -45,12 +48,13 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command. An expected error becomes a message on standard error and an exit status."""
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Read now: training removes torchrun's variables.
     try:
         app(arguments, prog_name="megarl")
     except MegarlError as error:
-        # Under torchrun all ranks meet most errors together, and the first says so. Any that ended
-        # before it would have torchrun end it too, with nothing said.
+        # Under torchrun every rank raises most errors, and only the first on each node prints them. The others wait
+        # before they exit, or torchrun would kill the first before it has printed.
         if not is_first and (isinstance(error, UserError | Preempted) or error.is_on_all_ranks):
             if not isinstance(error, Preempted):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)

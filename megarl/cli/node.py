@@ -1,4 +1,4 @@
-"""`megarl node`."""
+"""`megarl node`: running one node of a Ray cluster."""
 
 import ipaddress
 import os
@@ -15,19 +15,27 @@ def node(
     head: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The head node's address.", show_default=False)],
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND...]", help="Run this once the node is up, and end with it."),
+        typer.Argument(
+            metavar="[-- COMMAND...]", help="A command to run once the node is up. The node stops when it ends."
+        ),
     ] = None,
-    is_head: Annotated[bool, typer.Option("--head", help="Be the head.")] = False,
-    interface: Annotated[str | None, typer.Option(help="As cluster.interface.")] = None,
+    is_head: Annotated[bool, typer.Option("--head", help="Make this node the cluster's head.")] = False,
+    interface: Annotated[str | None, typer.Option(help="The network interface between the nodes, such as ib0.")] = None,
 ) -> None:
-    """Run a Ray node until it is ended, for cluster.address. It needs a token in RAY_AUTH_TOKEN."""
+    """Run one node of a Ray cluster that a run can join with cluster.address.
+
+    Every node and the run need the same secret token in RAY_AUTH_TOKEN.
+    """
     from megarl.launch.node import run_node
 
     host, _, port = head.rpartition(":")
     if not host or not port.isdigit():
-        raise UserError(f"The head's address is written HOST:PORT, not {head}.")
+        raise UserError(f"The head's address must have the form HOST:PORT, not {head}.")
     if not os.environ.get("RAY_AUTH_TOKEN"):
-        raise UserError("Whoever reaches Ray can run code. Export RAY_AUTH_MODE=token and a random RAY_AUTH_TOKEN.")
+        raise UserError(
+            "Without a token, anyone who can reach Ray can run code. "
+            "Export RAY_AUTH_MODE=token and a random RAY_AUTH_TOKEN."
+        )
     os.environ["RAY_AUTH_MODE"] = "token"
     address = own_address(interface, host)
     if interface is None and ipaddress.ip_address(address).is_loopback and not _means_loopback(host):

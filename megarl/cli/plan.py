@@ -1,4 +1,4 @@
-"""`megarl plan`."""
+"""`megarl plan`: estimating a config's memory, and finding the parallel layouts that fit."""
 
 import json
 from pathlib import Path
@@ -12,17 +12,27 @@ from megarl.core.errors import UserError, nearest
 from megarl.planning.flops import GPUS
 from megarl.planning.memory import GIB
 
-_SHOWN = 8
+_SHOWN_LAYOUTS = 8
 
 
 def plan(
-    conf: Annotated[Path, typer.Argument(help="A YAML config, or a recipe's name.", show_default=False)],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "H100",
-    gpus: Annotated[int | None, typer.Option(min=1, help="In all. Default: the config's, or 8 a node.")] = None,
+    conf: Annotated[
+        Path, typer.Argument(help="A YAML config file, or a name from `megarl recipes`.", show_default=False)
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override the config, such as parallel.tp=2."),
+    ] = None,
+    gpu: Annotated[str, typer.Option(help=f"The type of GPU: {', '.join(GPUS)}.")] = "H100",
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="The total number of GPUs. Default: the config's, or 8 per node.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Show the memory that a config needs, and the layouts that fit. Needs no GPU and no weights."""
+    """Estimate the memory that a config needs, and list the parallel layouts that fit.
+
+    It needs no GPU, and does not download the model's weights.
+    """
     from megarl.planning.plan import plan, spread_gpus
 
     config = load_any_config(conf, overrides or [])
@@ -34,6 +44,8 @@ def plan(
 
 
 def _describe(result: dict[str, Any]) -> list[str]:
+    """Return the plan as lines of text."""
+
     def settings(layout: dict[str, int]) -> str:
         return " ".join(f"parallel.{name}={layout[name]}" for name in ("tp", "pp", "cp", "ep"))
 
@@ -52,5 +64,7 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines.append(f"GiB of host memory on a node: {sizes(result['host_memory'])}")
     if not result["layouts"]:
         return [*lines, "\nNo layout fits. Add GPUs, set train.recompute=full, or lower the lengths."]
-    lines.append(f"\n{len(result['layouts'])} layouts fit. The first is advised:")
-    return lines + [f"  {settings(found)}  {found['peak_bytes'] / GIB:.1f} GiB" for found in result["layouts"][:_SHOWN]]
+    lines.append(f"\n{len(result['layouts'])} layouts fit. The first is recommended:")
+    return lines + [
+        f"  {settings(found)}  {found['peak_bytes'] / GIB:.1f} GiB" for found in result["layouts"][:_SHOWN_LAYOUTS]
+    ]

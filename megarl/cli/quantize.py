@@ -1,4 +1,4 @@
-"""`megarl quantize`."""
+"""`megarl quantize`: exporting a model in FP8 with ModelOpt."""
 
 import importlib.util
 import json
@@ -19,20 +19,34 @@ from megarl.tracking.logs import output_to_stderr
 
 
 def quantize(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A Hugging Face name or folder, or a checkpoint.")],
-    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
-    data: Annotated[str | None, typer.Option(help="Your prompts. Default: text that the model samples.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="As data.chat.")] = False,
-    prompts: Annotated[int, typer.Option(min=2, help="How many. A quarter measure the change.")] = 64,
-    max_prompt_tokens: Annotated[int, typer.Option(min=1, help="A longer prompt loses its start.")] = 512,
-    new_tokens: Annotated[int, typer.Option(min=1, help="Sampled after each prompt.")] = 32,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A Hugging Face model name or folder, or a Megatron checkpoint.")
+    ],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="The folder to write, which must be new or empty.")
+    ],
+    data: Annotated[
+        str | None, typer.Option(help="A file of calibration prompts. Default: the model samples without a prompt.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Apply the chat template to plain prompts, like data.chat.")
+    ] = False,
+    prompts: Annotated[
+        int, typer.Option(min=2, help="The number of prompts. A quarter are held out to measure the error.")
+    ] = 64,
+    max_prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="Longer prompts are truncated from the left to this length.")
+    ] = 512,
+    new_tokens: Annotated[int, typer.Option(min=1, help="The number of tokens to sample after each prompt.")] = 32,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the sizes and the change in log-probs as JSON.")
+    ] = False,
 ) -> None:
-    """Export a model in FP8 with ModelOpt, for SGLang to serve, and show how far its log-probs moved."""
+    """Export a model in FP8 for SGLang to serve, and measure how much its log-probs change."""
     if not all(map(importlib.util.find_spec, ("modelopt", "accelerate"))):
         raise UserError("`megarl quantize` needs ModelOpt. Run `make install-quantize`.")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another.")
+        raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another folder.")
     model, settings = open_model(source, "SRC"), DataConfig(chat=chat, overlong="cut_left")
     limit = min(max_prompt_tokens, model.architecture.context - new_tokens)
     with output_to_stderr(), tempfile.TemporaryDirectory() as scratch:
@@ -59,6 +73,7 @@ def quantize(
 
 
 def _prompts(model: ModelFolder, data: str | None, settings: DataConfig, limit: int, count: int) -> list[Any]:
+    """Return the token ids of up to `count` calibration prompts, each of at most `limit` tokens."""
     import numpy as np
 
     from megarl.core.seeds import seeded_order

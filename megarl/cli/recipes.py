@@ -1,10 +1,10 @@
-"""`megarl recipes`."""
+"""`megarl recipes`: listing the configs that ship with megarl."""
 
 from megarl.config import recipes as shipped
 
 
 def recipes() -> None:
-    """List the recipes that `train`, `eval` and `plan` take by name."""
+    """List the built-in configs, which train, eval and plan accept by name."""
     for name, path in shipped.recipes().items():
         about = path.read_text().partition("\n")[0].removeprefix("# ").partition(". ")[0].removesuffix(".")
         print(f"{name:<32}{about}")

@@ -1,4 +1,4 @@
-"""`megarl report`."""
+"""`megarl report`: writing the HTML report about one or more runs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +9,19 @@ from megarl.tracking.run_folder import RunFolder
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Several are shown side by side.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: report.html in the first.")] = None,
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN_DIR...", help="The runs' folders. Several runs are compared on the same charts."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write. Default: report.html in the first RUN_DIR."),
+    ] = None,
 ) -> None:
-    """Write one HTML file that works offline, about runs that are finished or under way."""
+    """Write an HTML report with a run's charts, warnings and samples.
+
+    The report is a single file that works offline. The run may still be training.
+    """
     from megarl.tracking.report import write_report
 
     written = write_report([RunFolder(path) for path in runs], output)

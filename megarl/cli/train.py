@@ -1,4 +1,4 @@
-"""`megarl train`."""
+"""`megarl train`: loading the config, choosing the launcher, and restarting after a failure."""
 
 import os
 import signal
@@ -14,24 +14,32 @@ from megarl.core.errors import MegarlError, Preempted, RunError
 from megarl.core.printable import printable
 from megarl.core.system.processes import die_with_parent
 from megarl.core.system.stop import StopRequest
-from megarl.launch.machine_checks.checks import check_local_site, prepare_process
+from megarl.launch.machine_checks.checks import check_local_machine, prepare_process
 
 _ENVIRONMENT = {
     "NCCL_CUMEM_ENABLE": "0",  # As SGLang sets it. Both ends of the weight push must agree.
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron needs it to overlap tensor-parallel communication.
     "THP_MEM_ALLOC_ENABLE": "1",  # Large CPU tensors in huge pages: far fewer page faults.
 }
-_RESTARTS = "MEGARL_RESTARTS"
+_RESTARTS = "MEGARL_RESTARTS"  # The environment variable that carries the count of restarts to the new process.
 
 
 def train(
-    conf: Annotated[Path, typer.Argument(help="A YAML config, or a recipe's name.", show_default=False)],
+    conf: Annotated[
+        Path, typer.Argument(help="A YAML config file, or a name from `megarl recipes`.", show_default=False)
+    ],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=2e-6.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override the config, such as optim.lr=2e-6."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the resolved config.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the resolved config as YAML, and do not train.")
+    ] = False,
 ) -> None:
-    """Train. The same command again resumes. Under torchrun, use `torchrun -m megarl train`."""
+    """Train a model, or resume the run in run.dir if it has a checkpoint.
+
+    Ray starts the ranks. To have torchrun start them, use `torchrun ... -m megarl train`.
+    """
     is_torchrun = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
@@ -48,7 +56,7 @@ def train(
     stop, environment = StopRequest(), dict(os.environ)
     stop.listen()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script that starts us with & leaves it ignored.
-    if not is_torchrun:  # torchrun itself ends its ranks when its terminal closes.
+    if not is_torchrun:  # Survive a closed terminal. Under torchrun that is futile, since it ends its ranks.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         if is_torchrun:
@@ -58,7 +66,7 @@ def train(
         else:
             from megarl.launch.on_ray import train_on_ray
 
-            check_local_site(config)
+            check_local_machine(config)
             train_on_ray(config, stop)
     except KeyboardInterrupt:
         raise RunError("Interrupted. The same command resumes from the newest checkpoint.") from None
@@ -67,7 +75,7 @@ def train(
             raise
         print(f"error: {printable(error)}", file=sys.stderr)
         print(f"restart {restarts} of {config.run.max_restarts}", file=sys.stderr, flush=True)
-        # A new program, since neither Ray nor torch can be set up twice in one.
+        # The process is replaced, since neither Ray nor torch can be initialised twice in one.
         os.execve(sys.executable, sys.orig_argv, environment | {_RESTARTS: str(restarts)})
     except Exception as error:
         if stop.is_set and not isinstance(error, MegarlError):

@@ -33,7 +33,7 @@ def load(path: Path) -> ModuleType:
 
 
 def unique(module: ModuleType) -> ModuleType:
-    """Return the one module kept for the file of `module`, so that loading by name and by path gives the same object."""
+    """Return the one module kept for the file of `module`, so that a name and a path load the same object."""
     file = getattr(module, "__file__", None)
     return _modules.setdefault(Path(file).resolve(), module) if file else module
 

@@ -1,1 +1,1 @@
-"""Checks a run, then starts Ray and the ranks."""
+"""Checking a run before it starts, then starting Ray and the trainer's ranks."""

@@ -1,4 +1,4 @@
-"""`megarl data check`: what files are read as, with the warnings that a run on them would give."""
+"""The work of `megarl data check`: reading data files as a run would, and collecting its warnings."""
 
 import sys
 from collections.abc import Sequence
@@ -34,17 +34,20 @@ _EXAMPLES = 3
 
 @dataclass(frozen=True)
 class FileReport:
-    """What some files are read as."""
+    """What was read from some data files, and the warnings about it."""
 
     problems: list[Sequence[Problem]]  # The training set's, then any held-out ones.
-    skipped: list[str]
+    skipped: list[str]  # Why each skipped row was skipped.
     examples: Sequence[tuple[str | Messages, object]]  # The first prompts, each with its answer.
     notices: list[Notice]
-    token_counts: list[int] | None = None  # Of each prompt, where a model is named.
+    token_counts: list[int] | None = None  # Each prompt's length, if a config names a model.
 
 
 async def check_data(config: Config, source: Source | None, has_model: bool) -> FileReport:
-    """Report on the source or, without one, on the config's own training and held-out files."""
+    """Check `source` or, if it is None, the config's own training and held-out files.
+
+    With `has_model`, prompts are also tokenised with the config's model.
+    """
     scorer = make_scorer(replace(config.reward, workers=1))  # It starts when it is first used.
     try:
         if source is None:
@@ -59,6 +62,7 @@ async def check_data(config: Config, source: Source | None, has_model: bool) -> 
 
 
 async def _check_alone(config: Config, source: Source, scorer: Scorer) -> FileReport:
+    """Run the checks that need no tokenizer on one source."""
     read = read_problems(source, config.data, needs_answer=True)
     sample = [read.problems[number] for number in spread(range(len(read.problems)), ROWS_PER_FILE)]
     notices = await check_sample(
@@ -72,6 +76,7 @@ async def _check_alone(config: Config, source: Source, scorer: Scorer) -> FileRe
 async def _check_with_model(
     config: Config, train_sources: list[Source], held_out_sources: list[Source], scorer: Scorer
 ) -> FileReport:
+    """Run every check that a run makes of its data, with the tokenizer of the config's model."""
     if not train_sources and not held_out_sources:
         raise UserError("The config names no data. Set data.train or data.eval, or name a file.")
     model = open_without_weights(config.model.path, "model.path")
@@ -108,7 +113,7 @@ async def _check_with_model(
 
 
 def _compare_with_config(config: Config, source: Source, problems: Sequence[Problem]) -> list[Notice]:
-    """Compare one of the config's held-out files with its training set, and any other with its held-out files."""
+    """Warn of overlap with the config's training set if `source` is held out, and otherwise with its held-out set."""
     try:
         held_out = data_sources("data.eval", config.data.eval)
         is_held_out = any(_is_same(source, other) for other in held_out)

@@ -1,4 +1,4 @@
-"""What this machine has. Imports torch only where there is a GPU driver."""
+"""Finding this machine's GPUs, memory, libraries and network address. Only a GPU driver makes it import torch."""
 
 import ctypes
 import importlib.metadata
@@ -17,6 +17,7 @@ from megarl.planning.hardware import Machine
 
 
 def describe_machine(gpus_per_node: int | str = "auto", address: str = LOOPBACK) -> Machine:
+    """Return this machine's description, with its first `gpus_per_node` GPUs or, for "auto", all visible ones."""
     machine = Machine(
         address,
         host_bytes=min(physical_memory(), cgroup_memory_limit() or physical_memory()),
@@ -36,15 +37,20 @@ def describe_machine(gpus_per_node: int | str = "auto", address: str = LOOPBACK)
 
 
 def physical_memory() -> int:
+    """Return the machine's RAM in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def has_gpu_driver() -> bool:
+    """Return whether an NVIDIA driver's device file exists, on Linux or in WSL."""
     return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """Return the newest CUDA that the driver runs. Its library is asked, so that a compatibility package counts."""
+    """Return the newest CUDA version that the driver supports, or None without a working driver.
+
+    It asks libcuda and not the kernel module, so that NVIDIA's compatibility package counts.
+    """
     version = ctypes.c_int()
     try:
         status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -54,7 +60,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def torch_cuda_version() -> tuple[int, int] | None:
-    """Return the CUDA that torch was built for, without the seconds that importing it takes."""
+    """Return the CUDA version that torch was built for, or None for a CPU build, without importing torch."""
     spec = importlib.util.find_spec("torch")
     version = spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
     if not version:
@@ -64,10 +70,12 @@ def torch_cuda_version() -> tuple[int, int] | None:
 
 
 def driver_advice(cuda_major: int) -> str:
+    """Return the fix for a driver that is too old for CUDA `cuda_major`."""
     return f"Install a driver for CUDA {cuda_major}, or put NVIDIA's cuda-compat package for it on LD_LIBRARY_PATH."
 
 
 def installed_version(package: str) -> str | None:
+    """Return a package's version, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -75,7 +83,7 @@ def installed_version(package: str) -> str | None:
 
 
 def own_address(interface: str | None, peer: str) -> str:
-    """This machine's, on `interface` or else on the route to `peer`."""
+    """Return this machine's IPv4 address on `interface` or, if that is None, on the route to `peer`."""
     if interface is None:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             try:
@@ -83,7 +91,7 @@ def own_address(interface: str | None, peer: str) -> str:
             except OSError as error:
                 raise UserError(f"{peer} cannot be reached from {socket.gethostname()}: {error.strerror}.") from error
             return str(probe.getsockname()[0])
-    import psutil  # A bare trainer runs without it.
+    import psutil  # Imported here, because the GPU trainer must run where it is not installed.
 
     found = {
         name: entry.address
@@ -92,11 +100,14 @@ def own_address(interface: str | None, peer: str) -> str:
         if entry.family == socket.AF_INET
     }
     if interface not in found:
-        raise UserError(f"cluster.interface: {socket.gethostname()} has no {interface}, only {', '.join(found)}.")
+        raise UserError(
+            f"cluster.interface: {socket.gethostname()} has no interface {interface}. Choose one of {', '.join(found)}."
+        )
     return found[interface]
 
 
 def fixed_threads(config: Config) -> int | None:
+    """Return the threads per process that `cluster.threads` or OMP_NUM_THREADS sets, or None if neither does."""
     if config.cluster.threads != "auto":
         return config.cluster.threads
     value = os.environ.get("OMP_NUM_THREADS", "")
@@ -104,13 +115,14 @@ def fixed_threads(config: Config) -> int | None:
 
 
 def _has_te() -> bool:
-    """Importing it takes many seconds. Without its torch extension it is of no use."""
+    """Return whether Transformer Engine is installed with its torch extension, without its slow import."""
     spec = importlib.util.find_spec("transformer_engine")
     inside = spec and spec.origin and any(Path(spec.origin).parent.glob("**/transformer_engine_torch*.so"))
     return bool(inside or (spec and importlib.util.find_spec("transformer_engine_torch")))
 
 
 def _with_gpus(machine: Machine) -> Machine:
+    """Return `machine` with the GPUs that torch sees. Raise UserError if CUDA cannot be initialised."""
     import torch
 
     count, names = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,4 +1,4 @@
-"""A Ray node that outlasts a scheduler's stop signal until the run on it has saved."""
+"""Running a Ray node that, after a scheduler's stop signal, stays up until the run on it has saved."""
 
 import socket
 import subprocess
@@ -26,17 +26,18 @@ def run_node(arguments: list[str], head: str, command: list[str]) -> int:
         if command:
             if (status := _run_command(command, stop, check_node)) in (0, UserError.exit_status, Preempted.exit_status):
                 return status
-            error = RunError(f"The command ended with status {status}. Ray's logs stay in the temp folder, as ray-*.")
+            error = RunError(f"The command ended with status {status}. Ray's logs are kept in $TMPDIR/ray-*.")
             error.exit_status = status
             raise error
         _wait_until(lambda: stop.is_set, check_node)
         if _has_running_jobs(head):
-            print("This node ends once the cluster's jobs have. SIGINT ends it now.", file=sys.stderr, flush=True)
+            print("Waiting for the cluster's jobs to end. SIGINT stops this node now.", file=sys.stderr, flush=True)
             _wait_until(lambda: not _has_running_jobs(head), check_node)
         return 0
 
 
 def _run_command(command: list[str], stop: StopRequest, check_node: Callable[[], None]) -> int:
+    """Run `command`, pass a stop signal on to it as SIGTERM, and return its exit status as a shell would."""
     stop.check()
     try:
         process = subprocess.Popen(command)
@@ -47,7 +48,7 @@ def _run_command(command: list[str], stop: StopRequest, check_node: Callable[[],
     _wait_until(lambda: stop.is_set or process.poll() is not None, check_node)
     process.terminate()
     _wait_until(lambda: process.poll() is not None, check_node)
-    if stop.is_set and -process.returncode in STOP_SIGNALS:  # It had not begun to listen.
+    if stop.is_set and -process.returncode in STOP_SIGNALS:  # It had not installed its signal handlers yet.
         raise Preempted
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
@@ -59,6 +60,7 @@ def _wait_until(condition: Callable[[], bool], check_node: Callable[[], None]) -
 
 
 def _has_running_jobs(head: str) -> bool:
+    """Return whether any Ray job is still running on the cluster whose head is at `head`."""
     from ray.exceptions import RayError
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 

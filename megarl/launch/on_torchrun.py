@@ -1,4 +1,4 @@
-"""`torchrun -m megarl train`: the ranks exist already, and the first on each node starts Ray for the rollouts."""
+"""The torchrun launcher. The ranks exist already, and the first on each node starts Ray for the rollouts."""
 
 import os
 import sys
@@ -15,11 +15,11 @@ from megarl.core.records import Event
 from megarl.core.system.network import LOOPBACK
 from megarl.core.system.stop import StopRequest
 from megarl.launch.devices import describe_machine, own_address
-from megarl.launch.machine_checks.checks import check_site
+from megarl.launch.machine_checks.checks import check_machine
 from megarl.launch.preflight import prepare_job
 from megarl.launch.rank import join_ranks, run_rank
 from megarl.launch.ray_cluster import connected, import_ray, private_ray, ray_node
-from megarl.launch.reservation import coordinating
+from megarl.launch.reservation import running_coordinator
 from megarl.launch.session import run_session
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import use_interface_of
@@ -34,20 +34,26 @@ _TORCHRUN_VARIABLES = (
 
 
 def train_on_torchrun(config: Config, stop: StopRequest) -> None:
+    """Run this process as one of the ranks that torchrun started, and return when the run has finished."""
     ranks, local_rank, cluster = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), config.cluster
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     if cluster.address or config.run.max_restarts:
-        raise UserError("cluster.address and run.max_restarts are for `megarl train`. torchrun has --max-restarts.")
+        raise UserError(
+            "cluster.address and run.max_restarts do not work under torchrun. Remove them, or run "
+            "`megarl train` directly. For restarts, torchrun has --max-restarts."
+        )
     address = LOOPBACK if per_node == ranks else _address_for_peers(cluster.interface, os.environ["MASTER_ADDR"])
     machine = describe_machine(cluster.gpus_per_node, address)
     if 0 < len(machine.gpus) < per_node:
-        raise UserError(f"torchrun started {per_node} ranks on a node with {len(machine.gpus)} GPU(s).")
+        raise UserError(
+            f"torchrun started {per_node} ranks on a node with {len(machine.gpus)} GPU(s). Lower --nproc-per-node."
+        )
     use_interface_of(address)
     join_ranks(bool(machine.gpus), local_rank, cluster.timeout_minutes)
     for name in [name for name in os.environ if name.startswith(_TORCHRUN_VARIABLES)]:
         del os.environ[name]
-    with _closing_group_if_refused():
-        warnings = run_on_all_ranks(lambda: check_site(config, machine) if local_rank == 0 else [])
+    with _destroy_group_on_error():
+        warnings = run_on_all_ranks(lambda: check_machine(config, machine) if local_rank == 0 else [])
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     machines = gather_all(machine)[::per_node]
@@ -60,7 +66,7 @@ def train_on_torchrun(config: Config, stop: StopRequest) -> None:
             job, report = stack.enter_context(run_session(prepare_job(config, machines, ranks), stop, "rank-0"))
             return job
 
-        with _closing_group_if_refused():
+        with _destroy_group_on_error():
             job = wait_for_rank_zero(open_run)  # It may download the model.
         if not is_lead():
             stack.enter_context(output_to(job.folder.log(f"rank-{dist.get_rank()}")))
@@ -71,8 +77,11 @@ def train_on_torchrun(config: Config, stop: StopRequest) -> None:
 
 
 @contextmanager
-def _closing_group_if_refused() -> Iterator[None]:
-    """End gloo's threads first. One that is still freeing its last tensors when Python exits aborts the process."""
+def _destroy_group_on_error() -> Iterator[None]:
+    """Destroy the process group if the block raises an error on all ranks.
+
+    Otherwise a gloo thread may still be freeing tensors when Python exits, which aborts the process.
+    """
     try:
         yield
     except MegarlError as error:
@@ -82,32 +91,41 @@ def _closing_group_if_refused() -> Iterator[None]:
 
 
 def _address_for_peers(interface: str | None, head: str) -> str:
+    """Return the address at which other nodes can reach this one, given the first node's name `head`."""
     address = own_address(interface, head)
     is_one_machine = interface or head == "localhost" or head.startswith("127.")  # The user chose loopback.
     if address.startswith("127.") and not is_one_machine:
         raise UserError(
-            f"The first node's name, {head}, leads to loopback here, where no other node can reach it. Set "
+            f"The first node's name, {head}, resolves to a loopback address, which no other node can reach. Set "
             "cluster.interface to the network between the nodes, or correct the name's line in /etc/hosts."
         )
     return address
 
 
 def _connect(job: Job, address: str, stack: ExitStack) -> Any:
+    """Start a private Ray cluster across the nodes and the coordinator on it, and return the coordinator's handle.
+
+    Every rank calls this. What it starts is stopped when `stack` closes.
+    """
+
     def start_head() -> tuple[str, str]:
         ray = stack.enter_context(private_ray(_NAMESPACE, address))
         return ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
 
     head, token = run_on_rank_zero(start_head)
-    ray, seat = import_ray(token, on_loopback=address == LOOPBACK), job.placement.ranks[dist.get_rank()]
-    if seat.node and not seat.device:
+    ray, slot = import_ray(token, on_loopback=address == LOOPBACK), job.placement.ranks[dist.get_rank()]
+    if slot.node and not slot.device:
         stack.enter_context(ray_node(head, token, address))
-    run_on_rank_zero(lambda: stack.enter_context(coordinating(job, _wait_for_nodes(ray, job), _COORDINATOR)) and None)
+    run_on_rank_zero(
+        lambda: stack.enter_context(running_coordinator(job, _wait_for_nodes(ray, job), _COORDINATOR)) and None
+    )
     if not is_lead():
         stack.enter_context(connected(ray, head, _NAMESPACE, address))
     return ray.get_actor(_COORDINATOR)
 
 
 def _wait_for_nodes(ray: Any, job: Job) -> tuple[Any, ...]:
+    """Wait until Ray runs on every machine, and return a scheduling strategy that pins an actor to each."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     deadline = time.monotonic() + 30 * job.config.cluster.timeout_minutes  # Before the other ranks give up.

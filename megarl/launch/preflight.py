@@ -1,4 +1,4 @@
-"""Everything that can be refused in seconds, before Ray starts or a model loads."""
+"""Turning a config into a `Job`, with every check that takes only seconds, before Ray starts or a model loads."""
 
 import asyncio
 import importlib.util
@@ -38,7 +38,11 @@ _EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a mode
 
 
 def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks: int | None = None) -> Job:
-    """`machines` defaults to this one. `ranks` is how many torchrun started, if it is the launcher."""
+    """Check a training config, and return its job: the model, the layout, the kernels and the placement.
+
+    `machines` defaults to this machine. `ranks` is the number that torchrun started, or None if Ray will start them. A
+    mistake raises UserError.
+    """
     machines = _checked_machines(config, machines)
     machine, gpus = machines[0], len(machines[0].gpus)
     RunFolder(user_path(config.run.dir)).check_version()
@@ -49,7 +53,7 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     if config.rollout.replay:
         _check_replay_folder(config)
 
-    def arrange(model: Architecture) -> tuple[Layout, Kernels, Placement]:
+    def plan_for(model: Architecture) -> tuple[Layout, Kernels, Placement]:
         if (config.data.max_prompt_tokens or 0) >= model.context:
             raise UserError(f"data.max_prompt_tokens can be at most {model.context - 1} for this model.")
         layout = plan_layout(config.parallel, model, ranks or count_ranks(config, gpus), bool(gpus), config.fp8.recipe)
@@ -59,18 +63,20 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
             check_servers(config, model, machine)
         return layout, kernels, placement
 
-    model, fingerprints = open_starting_model(config, check=arrange)
-    job = _job(config, model, *arrange(model.architecture), machines, inputs | fingerprints)
+    model, fingerprints = open_starting_model(config, check=plan_for)
+    job = _job(config, model, *plan_for(model.architecture), machines, inputs | fingerprints)
     if config.rollout.replay:
         Replay(config, model.architecture, DataCursor()).next(1)
     return job
 
 
 def prepare_evaluation(config: Config, machines: Sequence[Machine] | None) -> Job:
-    """A job without trainer ranks."""
+    """Check an evaluation's config, and return a job that has engines but no trainer ranks."""
     machines = _checked_machines(config, machines)
     if config.fp8.rollout:
-        raise UserError("fp8.rollout quantises as a trainer pushes, and an evaluation has none. Set fp8.rollout=false.")
+        raise UserError(
+            "fp8.rollout needs a trainer to quantise the weights, and an evaluation has none. Set fp8.rollout=false."
+        )
     placement = place(config, len(machines[0].gpus), ranks=0, spread=False)
     _check_plugins(config)
     _check_data_and_reward(config)
@@ -98,14 +104,17 @@ def _job(
 
 
 def _checked_machines(config: Config, machines: Sequence[Machine] | None) -> tuple[Machine, ...]:
+    """Return the machines, or this one by default, after checking their number and that they are alike."""
     if machines is None and config.cluster.nodes > 1:
-        raise UserError("cluster.nodes above 1 needs torchrun, or cluster.address: a running Ray cluster.")
+        raise UserError("cluster.nodes above 1 needs torchrun, or a running Ray cluster in cluster.address.")
     machines = machines or [describe_machine(config.cluster.gpus_per_node)]
     if len(machines) != config.cluster.nodes:
-        raise UserError(f"cluster.nodes={config.cluster.nodes}, but torchrun started {len(machines)}. Make them agree.")
+        raise UserError(
+            f"cluster.nodes={config.cluster.nodes}, but torchrun runs on {len(machines)} node(s). Make them agree."
+        )
     for machine in machines:
         if len({(len(m.gpus), m.capability, m.has_te, m.has_apex) for m in (machine, machines[0])}) > 1:
-            raise UserError(f"All machines need the same GPUs and libraries, and {machine} is not like {machines[0]}.")
+            raise UserError(f"All machines need the same GPUs and libraries, but {machine} differs from {machines[0]}.")
     return tuple(machines)
 
 
@@ -115,6 +124,7 @@ def _check_plugins(config: Config) -> None:
 
 
 def _check_data_and_reward(config: Config) -> dict[str, str]:
+    """Read the start of each data file and load the reward. Return the training data's fingerprint by its key."""
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
     for source in [*train, *held_out]:
         read_problems(source, config.data, not config.reward.path, _EARLY_PROBLEMS)
@@ -139,6 +149,7 @@ def _check_best_metric(config: Config) -> None:
 
 
 def _check_engine(job: Job) -> None:
+    """Raise UserError if the engine is not installed, or cannot honour the settings."""
     rollout = job.config.rollout
     if job.engine == "sglang" and importlib.util.find_spec("sglang") is None:
         raise UserError("rollout.engine=sglang needs SGLang. Run `make install-sglang`, or set rollout.engine=local.")
@@ -149,5 +160,5 @@ def _check_engine(job: Job) -> None:
         "cluster.colocate" if job.on_gpu else "rollout.push": job.placement.is_shared,
     }
     if job.engine != "sglang" and (key := next(filter(sglang_only.get, sglang_only), None)):
-        raise UserError(f"{key} is for SGLang's servers. Set rollout.engine=sglang, or change it.")
+        raise UserError(f"The value of {key} needs SGLang. Set rollout.engine=sglang, or change that value.")
     check_server_args(rollout.server_args)

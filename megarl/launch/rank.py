@@ -1,4 +1,4 @@
-"""From a process that has joined the others to a running loop."""
+"""What one trainer rank does under either launcher: join the process group, then run the loop."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,6 +19,11 @@ from megarl.trainer.collectives import is_lead
 
 
 def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, report: Callable[[Event], None]) -> None:
+    """Set up this rank's device and Megatron's groups, and run the loop to its end.
+
+    The rank must have called `join_ranks`. `coordinator` is the coordinator actor's handle, or None if the run has no
+    engines.
+    """
     choose_block_scales(job.config, job.machines[0])
     device = activate(job.on_gpu, local_rank)
     tune_cpu(job.threads(job.placement.busiest_node()))
@@ -49,6 +54,7 @@ def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, rep
 
 
 def join_ranks(on_gpu: bool, local_rank: int, timeout_minutes: float, **rendezvous: Any) -> None:
+    """Initialise the default process group. `rendezvous` is passed to `init_process_group`."""
     if on_gpu:
         torch.cuda.set_device(local_rank)
     # torch sends objects and barriers, Megatron's too, over a group's CPU backend if it has one.

@@ -1,4 +1,4 @@
-"""Which rank ended a job. When one fails, the others soon do too, in the collective that they wait in."""
+"""Finding the rank whose failure ended a job. The others fail soon after, in the collective that they wait in."""
 
 import re
 import traceback
@@ -15,14 +15,15 @@ MEMORY_ADVICE = (
     "Lower train.max_tokens or train.head_chunk, set train.recompute=full or train.offload_optimizer=true, or raise "
     "parallel.tp, pp or cp. `megarl plan` shows what fits on a GPU."
 )
-_WAITING = re.compile("gloo|nccl|timed out|connection (closed|reset)", re.IGNORECASE)
+_COLLECTIVE_ERROR = re.compile("gloo|nccl|timed out|connection (closed|reset)", re.IGNORECASE)
 
 
 class LostContact(RunError):
-    """A collective failed on this rank, which is usually another rank's doing."""
+    """A collective failed on this rank, usually because another rank failed first."""
 
 
 def name_rank(job: Job, rank: int) -> str:
+    """Return how messages refer to a rank, such as "Rank 3 on 10.0.0.2"."""
     return f"Rank {rank} on {job.machines[job.placement.ranks[rank].node].address}"
 
 
@@ -35,13 +36,13 @@ def reporting_failure(job: Job, rank: int) -> Iterator[None]:
         raise
     except BaseException as error:
         traceback.print_exc()
-        kind = LostContact if isinstance(error, RuntimeError) and _WAITING.search(str(error)) else RunError
+        kind = LostContact if isinstance(error, RuntimeError) and _COLLECTIVE_ERROR.search(str(error)) else RunError
         log = job.folder.log(f"rank-{rank}")
         raise kind(f"{name_rank(job, rank)} failed; see {log}.\n{short_traceback(error)}") from None
 
 
 def explain_failure(job: Job, runs: list[Any]) -> MegarlError | None:
-    """Return the error that came first in the chain of causes. `runs` is each rank's call."""
+    """Return the error that caused the others, or None if no rank failed. `runs` has each rank's pending Ray call."""
     import ray
 
     ended = set(ray.wait(runs, num_returns=len(runs), timeout=3)[0])

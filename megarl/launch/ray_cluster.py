@@ -1,4 +1,4 @@
-"""Starting and joining Ray. What this process starts ends with it."""
+"""Starting and joining Ray. Every Ray process that this process starts also ends with it."""
 
 import contextlib
 import os
@@ -33,7 +33,10 @@ _MAX_FOLDER_BYTES = 40  # A socket's path holds 107 bytes, and Ray adds up to 66
 
 
 def import_ray(token: str | None = None, on_loopback: bool = False) -> Any:
-    """Ray reads these variables when it is imported. Without `token`, authentication is as the user set it."""
+    """Set the environment variables that Ray reads on import, then import and return it.
+
+    Without `token`, authentication stays as the user configured it.
+    """
     os.environ.update(_ENVIRONMENT)
     if token:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
@@ -47,12 +50,15 @@ def import_ray(token: str | None = None, on_loopback: bool = False) -> Any:
 
 @contextlib.contextmanager
 def private_ray(namespace: str, address: str = LOOPBACK) -> Iterator[Any]:
-    """A head node with a token of its own. Other machines can join it unless `address` is loopback."""
+    """Run a Ray head node with a new token within the block, and yield the `ray` module.
+
+    Other machines can join it unless `address` is loopback.
+    """
     ray = import_ray(secrets.token_hex(32), on_loopback=address == LOOPBACK)
     # No actor reserves a CPU, and Ray would start an idle worker for each.
     options = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "_node_ip_address": address}
     options |= {"namespace": namespace, "log_to_driver": False}
-    with _temp_folder() as folder, _ending_with_us(lambda: ray.init("local", _temp_dir=folder, **options)) as started:
+    with _temp_folder() as folder, _killed_on_exit(lambda: ray.init("local", _temp_dir=folder, **options)) as started:
         try:
             yield ray
         finally:
@@ -63,11 +69,11 @@ def private_ray(namespace: str, address: str = LOOPBACK) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def ray_node(head: str, token: str, address: str) -> Iterator[None]:
-    """Adds this machine to a private cluster."""
+    """Keep this machine joined to the private cluster at `head` within the block."""
     import_ray(token)
     command = [sys.executable, "-m", __name__, f"--address={head}", f"--node-ip-address={address}", "--block"]
     command += ["--num-cpus=0", "--num-gpus=0"]
-    with _temp_folder() as folder, _ending_with_us(lambda: subprocess.Popen([*command, f"--temp-dir={folder}"])):
+    with _temp_folder() as folder, _killed_on_exit(lambda: subprocess.Popen([*command, f"--temp-dir={folder}"])):
         yield
 
 
@@ -75,7 +81,7 @@ def ray_node(head: str, token: str, address: str) -> Iterator[None]:
 def started_node(arguments: list[str]) -> Iterator[Callable[[], None]]:
     """Run `ray start` in this process. Yield a function that raises an error if the node has died."""
     import_ray()
-    with _temp_folder() as folder, _ending_with_us(lambda: _start_node(arguments, folder)) as started:
+    with _temp_folder() as folder, _killed_on_exit(lambda: _start_node(arguments, folder)) as started:
         essential = {}
         for process in started():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -92,9 +98,10 @@ def started_node(arguments: list[str]) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def connected(ray: Any, head: str, namespace: str, address: str | None = None) -> Iterator[Any]:
+    """Stay connected to the running cluster at `head` within the block, and yield the `ray` module."""
     options = {"_node_ip_address": address} if address else {}
     try:
-        with _signals_kept_from_ray():
+        with _shield_stop_signals():
             ray.init(head, namespace=namespace, log_to_driver=False, **options)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise UserError(f"cluster.address: Ray at {head} cannot be joined: {str(error).splitlines()[0]}") from error
@@ -105,7 +112,7 @@ def connected(ray: Any, head: str, namespace: str, address: str | None = None) -
 
 
 def run_ray_start(arguments: list[str]) -> None:
-    """`ray start`, with the patch and the variables above."""
+    """Run `ray start` in this process, with megarl's environment variables and runtime patch."""
     import_ray()
     from ray.scripts.scripts import start
 
@@ -125,7 +132,7 @@ def _logs_in(folder: str) -> Path:
 
 @contextlib.contextmanager
 def _temp_folder() -> Iterator[str]:
-    """A folder for one node's sockets, logs and spilled objects. It stays only after a failure, for its logs."""
+    """Yield a new folder for one node's sockets, logs and spilled objects. It is kept only after a failure."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     try:
         Path(parent).mkdir(parents=True, exist_ok=True)
@@ -149,10 +156,11 @@ def _temp_folder() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _signals_kept_from_ray() -> Iterator[None]:
-    """Around `ray.init`, which installs a SIGTERM handler of its own that exits without saving.
+def _shield_stop_signals() -> Iterator[None]:
+    """Block the stop signals while Ray starts, and restore megarl's handlers afterwards.
 
-    A scheduler signals every process of a job. Ray's inherit the blocked signals, so they outlast the save.
+    `ray.init` installs a SIGTERM handler that exits without saving. Also, a scheduler signals every process of a job.
+    Ray's processes inherit the blocked signals, so they stay alive until the checkpoint is saved.
     """
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -165,8 +173,11 @@ def _signals_kept_from_ray() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ending_with_us(start: Any) -> Iterator[Callable[[], list[psutil.Process]]]:
-    """Gives a function that lists the processes started since. Older ones, such as W&B's, are left alone."""
+def _killed_on_exit(start: Callable[[], object]) -> Iterator[Callable[[], list[psutil.Process]]]:
+    """Call `start`, and kill the processes started from then on when the block or this process ends.
+
+    Yield a function that lists those processes. Older children, such as W&B's, are left alone.
+    """
     before = set(psutil.Process().children(recursive=True))
 
     def started() -> list[psutil.Process]:
@@ -174,7 +185,7 @@ def _ending_with_us(start: Any) -> Iterator[Callable[[], list[psutil.Process]]]:
 
     first: list[psutil.Process] = []
     try:
-        with _signals_kept_from_ray():
+        with _shield_stop_signals():
             start()
             # If this process is killed, Ray's agents would go on for a minute, trying to report it.
             kill_when_orphaned(first := started())

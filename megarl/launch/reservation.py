@@ -1,4 +1,4 @@
-"""The machines of a run that Ray starts: this one, or nodes reserved in a running cluster."""
+"""Getting the machines for a run that Ray starts: this one, or nodes reserved in a running cluster."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from typing import Any
 from megarl.config.schema import Config
 from megarl.core.errors import RunError, UserError
 from megarl.launch.devices import describe_machine, own_address
-from megarl.launch.machine_checks.checks import check_site
+from megarl.launch.machine_checks.checks import check_machine
 from megarl.launch.ray_cluster import connected, import_ray, private_ray
 from megarl.planning.hardware import Machine
 from megarl.planning.job import Job
@@ -22,13 +22,18 @@ from megarl.rollout.driver_env import DriverEnv
 
 @dataclass(frozen=True)
 class Reservation:
+    """The machines that a run may use, and how to schedule an actor on each."""
+
     machines: list[Machine] | None = None  # None: this machine alone, with no Ray running yet.
-    nodes: tuple[Any, ...] = ("DEFAULT",)  # Ray's scheduling strategy for each.
+    nodes: tuple[Any, ...] = ("DEFAULT",)  # Ray's scheduling strategy for each machine.
 
 
 @contextlib.contextmanager
 def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
-    """`trains` is false for an evaluation, whose nodes need less."""
+    """Reserve and check `cluster.nodes` nodes of the cluster at `cluster.address`, or else yield this machine.
+
+    `trains` is false for an evaluation, whose nodes are not checked for what only a trainer needs.
+    """
     cluster = config.cluster
     if not cluster.address:
         yield Reservation()
@@ -41,7 +46,10 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
         gpus = _wait_for_nodes(ray, config)
         group = ray.util.placement_group([{"GPU": gpus} if gpus else {"CPU": 1}] * cluster.nodes, "STRICT_SPREAD")
         if not group.wait(60 * cluster.timeout_minutes):
-            raise RunError(f"{cluster.nodes} node(s) with {gpus} GPU(s) did not come free in cluster.timeout_minutes.")
+            raise RunError(
+                f"{cluster.nodes} node(s) with {gpus} GPU(s) did not become free within cluster.timeout_minutes. "
+                "Stop the cluster's other jobs, or raise the timeout."
+            )
         nodes = tuple(PlacementGroupSchedulingStrategy(group, number) for number in range(cluster.nodes))
         describe = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(_describe_node)
         arguments = config, gpus, trains, DriverEnv.here()
@@ -59,16 +67,17 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
 
 @contextlib.contextmanager
 def running_ray(job: Job, reservation: Reservation) -> Iterator[Any]:
-    """Start Ray if need be and, unless the job replays, the coordinator, which the block is given."""
+    """Start Ray unless a cluster is reserved, and yield the coordinator's handle, or None for a job without engines."""
     with contextlib.nullcontext() if reservation.machines else private_ray("megarl"):
         if reservation.machines:
             _check_shared_files(job, reservation)
-        with coordinating(job, reservation.nodes) as coordinator:
+        with running_coordinator(job, reservation.nodes) as coordinator:
             yield coordinator
 
 
 @contextlib.contextmanager
-def coordinating(job: Job, nodes: tuple[Any, ...], name: str | None = None) -> Iterator[Any]:
+def running_coordinator(job: Job, nodes: tuple[Any, ...], name: str | None = None) -> Iterator[Any]:
+    """Run the coordinator and its workers within the block, and yield its handle, or None for a job without engines."""
     if not job.placement.servers:
         yield None
         return
@@ -85,7 +94,7 @@ def coordinating(job: Job, nodes: tuple[Any, ...], name: str | None = None) -> I
 
 
 def _wait_for_nodes(ray: Any, config: Config) -> int:
-    """Returns the GPUs to take on each."""
+    """Wait until enough nodes have joined the cluster, and return the number of GPUs to take on each."""
     cluster, deadline = config.cluster, time.monotonic() + 60 * config.cluster.timeout_minutes
     while True:
         counts = sorted((int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]), reverse=True)
@@ -97,22 +106,26 @@ def _wait_for_nodes(ray: Any, config: Config) -> int:
         time.sleep(0.5)
 
 
-def _describe_node(config: Config, gpus: int, trains: bool, origin: DriverEnv) -> tuple[Machine, list[str]]:
-    """Return the machine, and the warnings from checking it under the variables that the run's actors will have."""
+def _describe_node(config: Config, gpus: int, trains: bool, driver_env: DriverEnv) -> tuple[Machine, list[str]]:
+    """Describe and check the node that this Ray task runs on, and return its warnings too.
+
+    The checks see the environment variables that the run's actors will have.
+    """
     import ray
 
-    if not origin.folder.is_dir():
+    if not driver_env.folder.is_dir():
         raise UserError(
-            f"{socket.gethostname()} has no {origin.folder}. Start the run from a folder that all nodes share."
+            f"{socket.gethostname()} has no {driver_env.folder}. Start the run from a folder that all nodes share."
         )
-    origin.adopt()
+    driver_env.adopt()
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
     interface = config.cluster.interface
     machine = describe_machine(gpus, own_address(interface, "") if interface else ray.util.get_node_ip_address())
-    return machine, check_site(config, machine, trains)
+    return machine, check_machine(config, machine, trains)
 
 
 def _check_shared_files(job: Job, reservation: Reservation) -> None:
+    """Raise UserError unless every node can see the model and the run's folder."""
     import ray
 
     paths = {"model.path": job.model.path, "run.dir": job.folder.path.resolve()}

@@ -1,4 +1,4 @@
-"""Finding the checkpoint to resume from, and whether the config can go on from it."""
+"""Finding the checkpoint to resume from, and checking that the config is compatible with it."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -13,14 +13,17 @@ from megarl.core.files import by_step
 from megarl.core.records import Event, Notice
 from megarl.planning.job import Job, Resume, RunState
 
-_START_ANEW = "Change it back, or start a new run.dir with model.path set to the checkpoint."
+_HOW_TO_FIX = "Change it back, or start a new run.dir with model.path set to the checkpoint."
 _DATA_ORDER = ("run.seed", "data.shuffle", "data.drop_last")
 _RUN_KEYS = {"state", "optimizer_format", "layout", "dtype", "inputs", "config"}
-_SLOW_BYTES = 5e9
+_SLOW_BYTES = 5e9  # Verifying a larger checkpoint takes long enough to be announced.
 
 
 def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
-    """Call with the run's folder locked. Changes nothing in it."""
+    """Return the job with its newest intact checkpoint to resume from, or unchanged if the run has no checkpoint.
+
+    The caller must hold the lock on the run's folder. Nothing in the folder is changed.
+    """
     damaged = []
     for path in reversed(by_step(job.folder.checkpoints).values()):
         try:
@@ -31,8 +34,8 @@ def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
         except DamagedCheckpoint as error:
             damaged.append(error)
             continue
-        for error_ in damaged:
-            report(Notice(f"skipping a damaged checkpoint: {error_}", warning=True))
+        for skipped in damaged:
+            report(Notice(f"skipping a damaged checkpoint: {skipped}", warning=True))
         report(Notice(f"resuming from {path}"))
         for key, (old, new) in differences(run["config"], job.config).items():
             report(Notice(f"  changed {key}: {old} -> {new}"))
@@ -42,12 +45,15 @@ def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
             job = replace(job, model=folder)
         return replace(job, resume=Resume(folder, RunState.from_json(run["state"]), run["optimizer_format"]))
     if damaged:
-        raise UserError(f"No checkpoint is whole. {damaged[0]} To start again, move {job.folder.checkpoints} away.")
+        raise UserError(f"No checkpoint is intact. {damaged[0]} To start again, move {job.folder.checkpoints} away.")
     return job
 
 
 def read_run(checkpoint: Path) -> dict[str, Any] | None:
-    """The manifest's state of training, with the check that version 1 has no checksum for."""
+    """Return the training state in a checkpoint's manifest, or None if the checkpoint holds only weights.
+
+    The state's structure is checked here, because a version 1 manifest has no checksum.
+    """
     run = read_manifest(checkpoint)
     try:
         if run is not None and (missing := _RUN_KEYS - run.keys()):
@@ -60,6 +66,7 @@ def read_run(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def _open_verified(job: Job, path: Path, report: Callable[[Event], None]) -> ModelFolder:
+    """Verify a checkpoint's checksums and architecture, and return it as a model folder."""
     if (size := sum(shard.stat().st_size for shard in path.rglob("*.distcp"))) > _SLOW_BYTES:
         report(Notice(f"verifying {path}, {size / 1e9:.0f} GB"))
     edited = verify_contents(path)
@@ -70,25 +77,26 @@ def _open_verified(job: Job, path: Path, report: Callable[[Event], None]) -> Mod
     if folder.architecture != job.model.architecture:
         if "config.json" in edited:
             raise corrupt_file(path / "config.json", "it no longer describes the run's model")
-        raise UserError(f"model.path has another config.json than {path}. {_START_ANEW}")
+        raise UserError(f"model.path has a different config.json from {path}. {_HOW_TO_FIX}")
     for name in edited:
         report(Notice(f"{path / name} has changed since it was saved", warning=True))
     return folder
 
 
 def _refuse_changes(job: Job, run: dict[str, Any], path: Path) -> None:
+    """Raise UserError if the job differs from the checkpoint's `run` in a way that resuming cannot honour."""
     step, changed = run["state"]["step"], differences(run["config"], job.config)
     if job.config.run.steps and job.config.run.steps < step:
         raise UserError(f"run.steps={job.config.run.steps}, but {path} is already at step {step}. Raise it.")
     for key in run["inputs"].keys() & job.inputs.keys() & {"model.path", "data.train"}:
         if run["inputs"][key] != job.inputs[key]:
-            raise UserError(f"{key} holds other contents than it did for {path}. {_START_ANEW}")
+            raise UserError(f"{key} has different contents than when {path} was saved. {_HOW_TO_FIX}")
     for key in _DATA_ORDER:
         if key in changed:
             old, new = changed[key]
-            raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_START_ANEW}")
+            raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_HOW_TO_FIX}")
     if job.config.algorithm.has_critic and "critic" not in run["state"]["progress"]:
-        raise UserError(f"algorithm.advantage=gae needs a critic, and {path} has none. {_START_ANEW}")
+        raise UserError(f"algorithm.advantage=gae needs a critic, and {path} has none. {_HOW_TO_FIX}")
     if run["optimizer_format"] == "fixed_layout":
         now = asdict(job.layout) | {"stage_layers": list(job.layout.stage_layers)}
         wrong = [

@@ -1,4 +1,4 @@
-"""What the leading process holds for the length of a run: the lock, the log and the terminal."""
+"""What one process holds for the whole of a run: the folder's lock, the log, the terminal and the trackers."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,12 +13,15 @@ from megarl.tracking.symptoms import symptoms
 from megarl.tracking.terminal import Terminal
 from megarl.tracking.trackers import Log, trackers
 
-_REMINDER_STEPS = 50
+_REMINDER_STEPS = 50  # A warning about the same symptom is repeated only after this many steps.
 
 
 @contextmanager
 def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Callable[[Event], None]]]:
-    """Gives the job with its checkpoint, if it has one, and the function that shows events."""
+    """Lock the run's folder, and yield the job with its checkpoint, and the function that reports events.
+
+    Output goes to the log named `log` within the block. If the block ends without an error, the HTML report is written.
+    """
     with job.folder.lock(), output_to(job.folder.log(log)) as file, Terminal(file) as terminal, ExitStack() as stack:
         logs: list[Log] = []
         history, warned = list[Metrics](), dict[str, int]()
@@ -30,7 +33,7 @@ def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Ca
                 for log_step in list(logs):
                     try:
                         log_step(event.step, event.metrics)
-                    except Exception as error:  # Its process can die, as by a scheduler's signal. The run must not.
+                    except Exception as error:  # A signal can kill a tracker's process, which must not end the run.
                         logs.remove(log_step)
                         terminal.show(Notice(f"a tracker failed and gets no more steps: {error!r}", warning=True))
                 if "time/step" in event.metrics:
@@ -57,7 +60,7 @@ def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Ca
 
 
 def _write_report(job: Job) -> Notice:
-    """The run has finished, and no failure here may say otherwise."""
+    """Write the report, and return a notice about it. A failure is only a warning, since the run has finished."""
     try:
         from megarl.tracking.report import write_report
 

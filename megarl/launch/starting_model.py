@@ -1,4 +1,4 @@
-"""Opening model.path for training. A run that resumes can do without it, unless it needs a reference model."""
+"""Opening model.path for training. A resumed run does not need it, unless it has a reference model."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,29 +12,33 @@ from megarl.launch.resume import read_run
 from megarl.models.architecture import Architecture
 from megarl.tracking.run_folder import RunFolder
 
-# Among a run's fingerprints, "model.path" is that of the model that it began with. Each value that the key has had
-# is there too, under this prefix, so that a command that once worked still does after that folder is pruned.
-_EARLIER = "model.path="
+# A checkpoint stores the fingerprint of the run's original model under "model.path". It also stores one for each value
+# that model.path has had, under this prefix, so that a command that once worked still works after that folder is gone.
+_PAST_PATH_PREFIX = "model.path="
 
 
 def open_starting_model(config: Config, check: Callable[[Architecture], object]) -> tuple[ModelFolder, dict[str, str]]:
-    """The model and the fingerprints to record. The model is the newest checkpoint if that stands in for model.path."""
+    """Return the model that the job starts from, and the fingerprints to store in its checkpoints.
+
+    The model is the run's newest checkpoint if model.path is gone or holds weights that this run trained. `check` is
+    called with the architecture before any weights are downloaded.
+    """
     folder, name = RunFolder(user_path(config.run.dir)), config.model.path
     if not (newest := _newest_checkpoint(folder)):
         model = open_model(name, "model.path", check)
         _refuse_own_output(model, folder)
-        return model, dict.fromkeys(["model.path", _EARLIER + name], model.fingerprint())
+        return model, dict.fromkeys(["model.path", _PAST_PATH_PREFIX + name], model.fingerprint())
 
     checkpoint, run = newest
     original = run["inputs"]["model.path"]
-    known = {_EARLIER + run["config"]["model"]["path"]: original}  # Version 1 recorded only this one.
+    known = {_PAST_PATH_PREFIX + run["config"]["model"]["path"]: original}  # Version 1 recorded only this one.
     known |= {key: value for key, value in run["inputs"].items() if key.startswith("model.path")}
     reference_key = next((key for key in ("kl_coef", "kl_reward") if getattr(config.algorithm, key)), None)
     try:
-        # Only a reference model is loaded from it, so only then is it worth reading whole.
+        # Its weights are loaded only for a reference model, so only then are they worth verifying.
         model = open_model(name, "model.path", check, verify=bool(reference_key))
     except UserError as error:
-        if _EARLIER + name not in known:
+        if _PAST_PATH_PREFIX + name not in known:
             raise
         check(checkpoint.architecture)  # So that a wrong setting is not taken for a lost model.
         cause = str(error)
@@ -42,9 +46,9 @@ def open_starting_model(config: Config, check: Callable[[Architecture], object])
         found = model.fingerprint()
         if found == original or found not in {*known.values(), *_latest_fingerprints(checkpoint, folder)}:
             _refuse_own_output(model, folder, f"Use a new run.dir, or resume with model.path={checkpoint.path}.")
-            # Resuming refuses other weights.
-            return model, known | dict.fromkeys(["model.path", _EARLIER + name], found)
-        known[_EARLIER + name] = found
+            # If these are not the original weights, `with_resume` refuses them.
+            return model, known | dict.fromkeys(["model.path", _PAST_PATH_PREFIX + name], found)
+        known[_PAST_PATH_PREFIX + name] = found
         cause = f"model.path: {name} holds weights that this run has trained."
     if reference_key:
         raise UserError(
@@ -55,7 +59,10 @@ def open_starting_model(config: Config, check: Callable[[Architecture], object])
 
 
 def _newest_checkpoint(folder: RunFolder) -> tuple[ModelFolder, dict[str, Any]] | None:
-    """Not verified yet. Whichever is resumed in the end has the same architecture."""
+    """Return the newest checkpoint that opens, with its training state, or None.
+
+    Its contents are not verified. An older one may be resumed instead, but has the same architecture.
+    """
     for path in reversed(by_step(folder.checkpoints).values()):
         with contextlib.suppress(UserError):
             if run := read_run(path):
@@ -64,7 +71,7 @@ def _newest_checkpoint(folder: RunFolder) -> tuple[ModelFolder, dict[str, Any]] 
 
 
 def _latest_fingerprints(checkpoint: ModelFolder, folder: RunFolder) -> set[str]:
-    """Of the run's latest weights, in each form that it has written them."""
+    """Return the fingerprints of the run's latest weights as a checkpoint, as `hf/` and as a snapshot."""
     found = {checkpoint.fingerprint()}
     for path in (folder.hf, folder.snapshots / checkpoint.path.name):
         with contextlib.suppress(UserError):
@@ -73,6 +80,7 @@ def _latest_fingerprints(checkpoint: ModelFolder, folder: RunFolder) -> set[str]
 
 
 def _refuse_own_output(model: ModelFolder, folder: RunFolder, advice: str = "Use a new run.dir.") -> None:
+    """Raise UserError if the model lies in a part of the run's folder that the run overwrites."""
     outputs = folder.hf, folder.checkpoints, folder.snapshots
     if any(model.path.is_relative_to(path.resolve()) for path in outputs):
         raise UserError(f"model.path is an output of this run.dir, which the run replaces. {advice}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megarl.core.files import atomic_write, by_step
+from megarl.core.files import atomic_write, by_step, check_format_version
 from megarl.core.records import Group
 
 FORMAT_VERSION = 1

@@ -22,8 +22,8 @@ from megarl.launch import devices
 from megarl.launch.machine_checks import checks as site
 from megarl.launch.machine_checks import resources as site_resources
 from megarl.launch.machine_checks import software as site_software
-from megarl.launch.machine_checks.checks import check_site, prepare_process
-from megarl.launch.machine_checks.findings import Needs
+from megarl.launch.machine_checks.checks import check_machine, prepare_process
+from megarl.launch.machine_checks.findings import RunNeeds
 from megarl.planning.hardware import Machine
 from tests.support.commands import ROOT
 from tests.support.ranks import make_config
@@ -50,7 +50,7 @@ def check(tmp_path):
     def run(settings="", machine=GPUS, trains=True):
         changes = dict(pair.split("=") for pair in settings.split())
         config = make_config(tmp_path, {"model.path": tmp_path, "data.train": "d"} | changes)
-        return check_site(config, machine, trains)
+        return check_machine(config, machine, trains)
 
     return run
 
@@ -120,7 +120,7 @@ def test_the_toolkit_is_looked_for_as_sglang_and_deep_gemm_look(where, variables
 
 def test_a_toolkit_of_another_major_version_is_refused(check, variables, tmp_path):
     variables["CUDA_HOME"] = str(write_toolkit(tmp_path / "old", "12.8"))
-    assert "is of CUDA 12.8, and torch is built for 13" in refusal(check)
+    assert "is from CUDA 12.8, and torch is built for 13" in refusal(check)
 
 
 def test_a_toolkit_passes_just_if_sglangs_link_line_works(check, variables, tmp_path, sglang_source):
@@ -148,7 +148,7 @@ def test_a_toolkit_passes_just_if_sglangs_link_line_works(check, variables, tmp_
 
 
 def test_ninja_and_pythons_headers_are_needed(check, variables, tmp_path, monkeypatch):
-    needs = Needs(Config(), GPUS)
+    needs = RunNeeds(Config(), GPUS)
     monkeypatch.setattr(site_software.sysconfig, "get_path", lambda *_: str(tmp_path))
     assert "Python.h is missing" in refusal(check, *REPLAY)
     variables["PATH"] = str(tmp_path)
@@ -240,7 +240,7 @@ def test_a_hard_limit_on_open_files_must_hold_a_rollouts_connections(check, monk
 def test_a_host_name_on_loopback(lines, is_loopback, tmp_path, monkeypatch):
     (tmp_path / "hosts").write_text(lines.replace("NAME", socket.gethostname()))
     monkeypatch.setattr(site_resources, "HOSTS_FILE", tmp_path / "hosts")
-    assert ("cluster.interface" in site_resources.host_name(Needs(Config(), GPUS)).fix) == is_loopback
+    assert ("cluster.interface" in site_resources.host_name(RunNeeds(Config(), GPUS)).fix) == is_loopback
 
 
 V1, V2 = "cgroup cgroup rw,memory,pids", "cgroup2 cgroup2 rw"

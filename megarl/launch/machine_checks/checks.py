@@ -1,4 +1,4 @@
-"""Checking that a machine is set up for a run. `megarl doctor` shows every check; a run makes those that it needs."""
+"""The list of machine checks, and running them. `megarl doctor` shows them all, and a run makes those it needs."""
 
 import os
 import socket
@@ -12,18 +12,20 @@ from megarl.core.system.limits import raise_open_file_limit
 from megarl.engines.sglang.allocator import EXPANDABLE_SEGMENTS, SHARED_GPUS_VARIABLE, remove_expandable_segments
 from megarl.launch.devices import describe_machine, has_gpu_driver
 from megarl.launch.machine_checks import resources, software
-from megarl.launch.machine_checks.findings import Finding, Needs
+from megarl.launch.machine_checks.findings import Finding, RunNeeds
 from megarl.planning.hardware import Machine
 
 
 class Check(NamedTuple):
+    """A named check: `inspect` examines the machine, and `is_needed` says whether a given run depends on the result."""
+
     name: str
-    look: Callable[[Needs], Finding]
-    is_needed: Callable[[Needs], object]
+    inspect: Callable[[RunNeeds], Finding]
+    is_needed: Callable[[RunNeeds], object]
 
 
 CHECKS = (
-    # A broken driver shows no GPUs, so it also matters to a run that would take whichever there are.
+    # A broken driver reports no GPUs, so it also matters to a run with cluster.gpus_per_node=auto that found none.
     Check("GPU driver", software.driver, lambda n: n.gpu or (n.config.cluster.gpus_per_node and has_gpu_driver())),
     Check("CUDA toolkit", software.cuda_toolkit, lambda n: n.gpu_servers),
     Check("CUDA runtime", software.cuda_runtime, lambda n: n.shared_gpus),
@@ -41,18 +43,18 @@ CHECKS = (
     Check("locked memory", resources.locked_memory, lambda n: n.gpu and n.config.cluster.nodes > 1),
     Check("open files", resources.open_files, lambda n: n.sglang),
     Check("processes", resources.processes, lambda n: n.gpu),
-    # Only the first node's name can matter, and the launcher refuses the address that it leads to.
+    # Only `megarl doctor` shows this. In a run, the launcher itself refuses a head on a loopback address.
     Check("host name", resources.host_name, lambda n: False),
 )
 
 
-def check_site(config: Config, machine: Machine, trains: bool = True) -> list[str]:
-    """Check the machine that this process is on, which `machine` describes, under the variables that the run has.
+def check_machine(config: Config, machine: Machine, trains: bool = True) -> list[str]:
+    """Check the machine that this process runs on, which `machine` describes, in the current environment.
 
-    Raise UserError for all that would stop the run, and return warnings about the rest.
+    Raise one UserError for all problems that would stop the run. Otherwise return the others as warnings.
     """
-    needs, host = Needs(config, machine, trains), socket.gethostname()
-    findings = {check.name: check.look(needs) for check in CHECKS if check.is_needed(needs)}
+    needs, host = RunNeeds(config, machine, trains), socket.gethostname()
+    findings = {check.name: check.inspect(needs) for check in CHECKS if check.is_needed(needs)}
     problems = {f"{name} on {host}: {found.seen}. {found.fix}": found for name, found in findings.items() if found.fix}
     errors = [text for text, found in problems.items() if found.stops_run]
     if errors and config.cluster.site_checks == "error":
@@ -60,15 +62,18 @@ def check_site(config: Config, machine: Machine, trains: bool = True) -> list[st
     return list(problems)
 
 
-def check_local_site(config: Config, trains: bool = True) -> None:
-    """Check this machine if the run is on it alone. Otherwise the launcher checks each node."""
+def check_local_machine(config: Config, trains: bool = True) -> None:
+    """Check this machine and print its warnings, if the run uses no other. Otherwise the launcher checks each node."""
     if config.cluster.nodes == 1 and not config.cluster.address:
-        for warning in check_site(config, describe_machine(config.cluster.gpus_per_node), trains):
+        for warning in check_machine(config, describe_machine(config.cluster.gpus_per_node), trains):
             print(f"warning: {warning}", file=sys.stderr)
 
 
 def prepare_process(config: Config) -> list[str]:
-    """Set up a training run's launcher, before it imports torch or starts anything. Return notices for the user."""
+    """Set the launcher's limits and allocator variables, and return notices about what was changed.
+
+    Call it before torch is imported or any process is started.
+    """
     raise_open_file_limit()
     cluster = config.cluster
     may_have_gpus = cluster.gpus_per_node != 0 and (cluster.address or has_gpu_driver())

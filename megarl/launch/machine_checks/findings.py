@@ -1,4 +1,4 @@
-"""What a run needs of a machine, and what a check of the machine finds."""
+"""The input and the result of a machine check."""
 
 import math
 from dataclasses import dataclass
@@ -10,17 +10,22 @@ from megarl.planning.server_sizing import server_load
 
 @dataclass(frozen=True)
 class Finding:
-    seen: str
+    """The result of one check."""
+
+    seen: str  # What the check observed.
     fix: str = ""  # Empty if nothing is wrong.
-    stops_run: bool = False  # Otherwise a run that needs the thing may still work.
+    stops_run: bool = False  # If false, a problem is only a warning.
 
 
 def fatal(seen: str, fix: str) -> Finding:
+    """Return the finding for a problem that stops any run that needs the checked thing."""
     return Finding(seen, fix, stops_run=True)
 
 
 @dataclass(frozen=True)
-class Needs:
+class RunNeeds:
+    """What a run requires of a machine, from which each check decides whether it applies."""
+
     config: Config
     machine: Machine
     trains: bool = True  # An evaluation has servers and no trainer.
@@ -35,6 +40,7 @@ class Needs:
 
     @property
     def sglang(self) -> bool:
+        """Whether the run starts SGLang servers."""
         rollout = self.config.rollout
         return not rollout.replay and rollout.engine in (("sglang", "auto") if self.gpu else ("sglang",))
 
@@ -44,15 +50,17 @@ class Needs:
 
     @property
     def shared_gpus(self) -> bool:
+        """Whether the trainer and the servers are colocated on the same GPUs."""
         return self.gpu_servers and self.trains and self.config.cluster.colocate
 
     @property
     def concurrency(self) -> int:
+        """The most requests that one server may have in flight."""
         return server_concurrency(self.config, self.gpu)
 
     @property
     def connections(self) -> int:
-        """The requests that a worker has under way in a rollout."""
+        """The number of requests that one worker actually has in flight during a rollout."""
         config, rollout = self.config, self.config.rollout
         share = 1 if config.cluster.colocate or not self.trains else 2
         fitting = math.floor(config.cluster.nodes * len(self.machine.gpus) / share / rollout.tp)

@@ -1,4 +1,4 @@
-"""Checks of the driver, the compilers and the libraries. Each looks where the library that needs the thing looks."""
+"""Checks of the GPU driver, compilers and libraries. Each searches where the library that needs it would."""
 
 import importlib.util
 import os
@@ -19,17 +19,18 @@ from megarl.launch.devices import (
     installed_version,
     torch_cuda_version,
 )
-from megarl.launch.machine_checks.findings import Finding, Needs, fatal
+from megarl.launch.machine_checks.findings import Finding, RunNeeds, fatal
 
 _PINNED_CUDA = 13  # What the pinned SGLang's kernels are built for.
 
 
-def driver(needs: Needs) -> Finding:
+def driver(needs: RunNeeds) -> Finding:
+    """Check that the GPU driver supports the CUDA version that torch is built for."""
     runs, built = driver_cuda_version(), torch_cuda_version()
     if not has_gpu_driver():
         return Finding("none")
     if not built:
-        return Finding("there is one, but this torch is built for CPUs only", "Run `make install` for a CUDA build.")
+        return Finding("installed, but this torch is built for CPUs only", "Run `make install` for a CUDA build.")
     if not runs:
         return Finding("libcuda.so.1 does not load", "Start the container with its GPUs: --gpus all, or --nv.")
     seen = f"runs CUDA {runs[0]}.{runs[1]}, and torch is built for {built[0]}.{built[1]}"
@@ -37,7 +38,7 @@ def driver(needs: Needs) -> Finding:
 
 
 def cuda_home() -> Path:
-    """SGLang, FlashInfer and DeepGEMM all find it so. None of them follows a link or a wrapper to nvcc."""
+    """Return the CUDA toolkit's folder as SGLang, FlashInfer and DeepGEMM find it. They follow no link to nvcc."""
     variables = build_environment()
     if named := variables.get("CUDA_HOME") or variables.get("CUDA_PATH"):
         return Path(named)
@@ -45,14 +46,15 @@ def cuda_home() -> Path:
     return Path(nvcc).parent.parent if nvcc else Path("/usr/local/cuda")
 
 
-def cuda_toolkit(needs: Needs) -> Finding:
+def cuda_toolkit(needs: RunNeeds) -> Finding:
+    """Check that SGLang can compile and link kernels with a toolkit of torch's major CUDA version."""
     home, major = cuda_home(), _cuda_major()
     nvcc = home / "bin/nvcc"
     fix = f"Set CUDA_HOME to the folder of a CUDA {major} toolkit, such as /usr/local/cuda-{major}.0."
     if not (version := re.search(r"release ((\d+)\.\d+)", _output(str(nvcc), "--version"))):
         return fatal(f"{nvcc} {'does not run' if nvcc.exists() else 'is missing'}, and SGLang compiles kernels", fix)
     if int(version[2]) != major:
-        return fatal(f"{nvcc} is of CUDA {version[1]}, and torch is built for {major}", fix)
+        return fatal(f"{nvcc} is from CUDA {version[1]}, and torch is built for {major}", fix)
     # SGLang links with `-L CUDA_HOME/lib64 -lcudart`. The compiler prints a whole path for a library that it finds.
     found = (home / "lib64/libcudart.so").exists() or _output(*_cxx(), "-print-file-name=libcudart.so").startswith("/")
     if not found:
@@ -60,7 +62,8 @@ def cuda_toolkit(needs: Needs) -> Finding:
     return Finding(f"{version[1]} in {home}")
 
 
-def cxx_compiler(needs: Needs) -> Finding:
+def cxx_compiler(needs: RunNeeds) -> Finding:
+    """Check for a compiler that supports C++20, which SGLang's kernels need."""
     compiler, fix = _cxx(), "Install g++ 10 or later, or load its module and set CXX."
     if not (path := shutil.which(compiler[0], path=build_environment()["PATH"])):
         return fatal(f"{compiler[0]} is not on PATH, and SGLang compiles kernels", fix)
@@ -69,7 +72,8 @@ def cxx_compiler(needs: Needs) -> Finding:
     return Finding(path)
 
 
-def ninja(needs: Needs) -> Finding:
+def ninja(needs: RunNeeds) -> Finding:
+    """Check for ninja, with which SGLang builds kernels."""
     if path := shutil.which("ninja", path=build_environment()["PATH"]):
         return Finding(path)
     return fatal(
@@ -77,8 +81,8 @@ def ninja(needs: Needs) -> Finding:
     )
 
 
-def c_compiler(needs: Needs) -> Finding:
-    """Triton compiles its launcher, for the trainer's fused functions and for the servers alike."""
+def c_compiler(needs: RunNeeds) -> Finding:
+    """Check for the C compiler and Python headers with which Triton builds its launcher, in trainer and servers."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         return fatal(f"there is no {' or '.join(names)} on PATH, which Triton needs", "Install gcc, or set CC.")
@@ -88,15 +92,16 @@ def c_compiler(needs: Needs) -> Finding:
     return Finding(path)
 
 
-def cuda_runtime(needs: Needs) -> Finding:
-    """The loader must find it by name, as it does for the memory saver's preloaded library."""
+def cuda_runtime(needs: RunNeeds) -> Finding:
+    """Check that the dynamic loader finds the CUDA runtime by name, as SGLang's preloaded memory saver needs."""
     name = f"libcudart.so.{_cuda_major()}"
     if _output(sys.executable, "-I", "-S", "-c", f"import ctypes; print(ctypes.CDLL({name!r}))"):
         return Finding(f"{name} loads")
     return fatal(f"{name} does not load, and SGLang's memory saver needs it", "Put its folder on LD_LIBRARY_PATH.")
 
 
-def allocator(needs: Needs) -> Finding:
+def allocator(needs: RunNeeds) -> Finding:
+    """Check that torch's CUDA allocator settings allow CUDA IPC between a trainer and a colocated server."""
     if names := variables_with("backend:cudaMallocAsync", os.environ):
         return fatal(
             f"{names[0]} has backend:cudaMallocAsync, which cannot hand weights to a server on the same GPU",
@@ -113,7 +118,8 @@ def allocator(needs: Needs) -> Finding:
     )
 
 
-def te_extension(needs: Needs) -> Finding:
+def te_extension(needs: RunNeeds) -> Finding:
+    """Check that Transformer Engine, if it is installed, has its torch extension."""
     if needs.machine.has_te:
         return Finding("built")
     if importlib.util.find_spec("transformer_engine") is None and not installed_version("transformer-engine"):
@@ -129,12 +135,12 @@ def _cuda_major() -> int:
 
 
 def _cxx() -> list[str]:
-    """ninja gives it to a shell, so it may be several words, such as `ccache g++`."""
+    """Return the C++ compiler's command. CXX may be several words, such as `ccache g++`."""
     return shlex.split(os.environ.get("CXX", "")) or ["c++"]
 
 
 def _output(*command: str) -> str:
-    """Return what a program prints under a server's variables, or nothing if it fails."""
+    """Return what a program prints in a server's environment, or an empty string if it fails."""
     try:
         result = subprocess.run(command, env=build_environment(), capture_output=True, stdin=subprocess.DEVNULL)
     except OSError:

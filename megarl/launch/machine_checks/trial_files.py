@@ -1,4 +1,4 @@
-"""The model, data, reward and config of `megarl doctor --run`, all made on the spot."""
+"""Generating the model, data, reward and config that `megarl doctor --run` trains with."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from megarl.models.architecture import read_architecture
 from megarl.models.weight_table import hf_shapes
 
 _END = "<|end|>"
-# As small as SGLang's GPU kernels accept: heads of 128, and sides that divide by 128.
+# As small as SGLang's GPU kernels accept: a head size of 128, and matrix sizes that divide by 128.
 _MODEL = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -42,7 +42,7 @@ def reward_func(data_source, solution_str, ground_truth, extra_info):
 
 
 def write_trial(folder: Path) -> Path:
-    """Return the config's path. The run goes to `folder`/run."""
+    """Write the trial's files into `folder`, and return the config's path. The run will go to `folder`/run."""
     _write_model(folder / "model")
     problems = [{"prompt": f"What is {n} + {7 * n}?", "answer": 8 * n} for n in range(32)]
     (folder / "problems.jsonl").write_text("".join(json.dumps(problem) + "\n" for problem in problems))
@@ -69,6 +69,7 @@ def write_trial(folder: Path) -> Path:
 
 
 def _write_model(folder: Path) -> None:
+    """Write a random Qwen3 model with a byte-level tokenizer in Hugging Face format."""
     folder.mkdir()
     write_json(folder / "config.json", _MODEL)
     random = np.random.default_rng(0)
