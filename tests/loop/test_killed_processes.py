@@ -97,7 +97,7 @@ def test_a_lone_rank_that_hangs_in_its_update_ends_the_job(tiny, tmp_path):
     (tmp_path / "hang.py").write_text("import time\n\ndef advantages(*_):\n    time.sleep(9999)")
     settings = [f"algorithm.advantage={tmp_path}/hang.py:advantages", "cluster.timeout_minutes=0.3"]
     output = megarl("train", write_live_config(tmp_path, tiny()), *settings, status=1)
-    assert "Rank 0 on 127.0.0.1 is stuck: its update stood still" in output
+    assert "Rank 0 on 127.0.0.1 is stuck: its update made no progress" in output
 
 
 def allocate_too_much(stop):

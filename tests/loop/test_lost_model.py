@@ -102,7 +102,7 @@ def test_a_corrupt_checkpoint_does_not_stand_in(run, two_steps, tmp_path):
 def test_nothing_stands_in_for_another_model(run, tiny, tmp_path):
     for path, message in (
         (tmp_path / "misspelt", "misspelt does not exist"),
-        (tiny("qwen3"), "model.path holds other contents"),
+        (tiny("qwen3"), "model.path has different contents"),
         (run / "checkpoints/step-000001", r"Use a new run\.dir, or resume with model\.path=.*step-000002"),
     ):
         with pytest.raises(UserError, match=message):

@@ -125,10 +125,10 @@ def truncate_all(folder):
     ("damage", "settings", "family", "message"),
     [
         (newer_format, {}, "llama", "format version 3.*Upgrade megarl"),
-        (truncate_all, {}, "llama", "No checkpoint is whole"),
+        (truncate_all, {}, "llama", "No checkpoint is intact"),
         (None, {"run.seed": 1}, "llama", "run.seed was 0 and is 1"),
         (None, {"run.steps": 1}, "llama", "already at step 2"),
-        (None, {}, "qwen3", "model.path holds other contents"),
+        (None, {}, "qwen3", "model.path has different contents"),
     ],
 )
 def test_what_cannot_be_resumed_is_refused_and_left_alone(damage, settings, family, message, started, tiny, tmp_path):
