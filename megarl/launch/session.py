@@ -20,7 +20,8 @@ _REMINDER_STEPS = 50  # A warning about the same symptom is repeated only after 
 def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Callable[[Event], None]]]:
     """Lock the run's folder, and yield the job with its checkpoint, and the function that reports events.
 
-    Output goes to the log named `log` within the block. If the block ends without an error, the HTML report is written.
+    Output goes to the log named `log` within the block. With `run.report`, the HTML report is written if the block ends
+    without an error.
     """
     with job.folder.lock(), output_to(job.folder.log(log)) as file, Terminal(file) as terminal, ExitStack() as stack:
         logs: list[Log] = []
