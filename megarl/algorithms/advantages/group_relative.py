@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from megarl.config.schema import AlgorithmConfig, Deviation
+from megarl.config.schema import AlgorithmConfig, StdKind
 from megarl.core.errors import UserError
 from megarl.core.records import Floats, Ints, RolloutIndex
 
@@ -18,7 +18,7 @@ def estimate(rewards: Floats, groups: Ints, config: AlgorithmConfig) -> Floats:
     return group_advantages(rewards, groups, config.std, config.std_epsilon)
 
 
-def group_advantages(rewards: Floats, groups: Ints, std: Deviation, epsilon: float) -> Floats:
+def group_advantages(rewards: Floats, groups: Ints, std: StdKind, epsilon: float) -> Floats:
     """Each reward less its group's mean, over the group's deviation. Members need not be adjacent."""
     _, first, member_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     # Each group is scaled to about 1, so that no square overflows or vanishes. A power of two changes no digit.

@@ -1,0 +1,112 @@
+"""The `reward` section of a config."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from megarl.config.sections.setting import setting
+
+
+@dataclass
+class RewardConfig:
+    """These settings choose how a response is scored. See [Rewards](rewards.md) and [Reward files](reward-files.md)."""
+
+    name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge"] = setting(
+        "math",
+        "Score responses with this built-in reward, unless `reward.path` is set. `math`, `math_lenient` and `rise` "
+        "compare mathematical answers, `choice` grades multiple choice, `exact_match` and `f1` compare words, and "
+        "`judge` asks another model.",
+    )
+    path: str | None = setting(
+        None,
+        "Score responses with the reward function in this Python file or module. `null` uses the built-in reward of "
+        "`reward.name`.",
+    )
+    function: str = setting("reward_func", "Call the function of this name in `reward.path`.")
+    kwargs: dict[str, Any] = setting({}, "Pass these keyword arguments to the function in `reward.path`.")
+    answer_form: Literal["auto", "boxed", "hashes", "answer_line"] = setting(
+        "auto",
+        "Read the final answer from the last box (`boxed`), after `####` (`hashes`) or after `Answer:` "
+        "(`answer_line`). `auto` follows the form that the prompt asks for.",
+    )
+    reasoning_markers: list[str] | Literal["auto", "none"] = setting(
+        "auto",
+        "Treat the text between these two strings as reasoning, and look for the answer only after it. `auto` takes "
+        "the chat template's markers, or else `<think>` and `</think>`. `none` reads the whole response.",
+    )
+    choice_gold: Literal["auto", "index_from_0", "index_from_1", "text"] = setting(
+        "auto",
+        "Read the gold answers of `reward.name=choice` as an option's number (`index_from_0`, `index_from_1`) or as "
+        "its `text`. `auto` accepts a letter, a label, an index from 0 or a text, and refuses an ambiguous answer.",
+    )
+    correct_at: float = setting(
+        1.0,
+        "Count a response as correct in the accuracy metrics if its reward is at least this value, unless the reward "
+        "function itself says whether it is.",
+    )
+    timeout_seconds: float = setting(
+        10.0,
+        "Stop a reward function that takes more than this many seconds on one response. The response gets "
+        "`reward.timeout_reward`.",
+        above=0,
+    )
+    timeout_reward: float | None = setting(
+        None,
+        "Give this reward to a response whose scoring timed out. `null` gives a wrong answer's reward: -0.5 with "
+        "`reward.name=rise`, and otherwise 0.",
+    )
+    special_tokens: bool = setting(
+        False, "Keep special tokens, such as the end-of-sequence token, in the text that is scored."
+    )
+    overlong_buffer: int | None = setting(
+        None,
+        "Penalize a training response that reaches into this many last tokens of `rollout.max_new_tokens`, as DAPO's "
+        "overlong shaping does. `null` applies no penalty.",
+        at_least=1,
+    )
+    overlong_penalty: float = setting(
+        1.0,
+        "Subtract this much from the reward of a response of the maximum length. The penalty grows linearly from 0 "
+        "across `reward.overlong_buffer`.",
+        at_least=0,
+    )
+    workers: int = setting(2, "Start this many reward processes for each engine.", at_least=1)
+    concurrency: int = setting(
+        64, "Let an `async def` reward function score this many responses at once in each reward process.", at_least=1
+    )
+    truncated: Literal["keep", "zero"] = setting(
+        "keep",
+        "Reward a training response that hit the length limit in this way. `keep` leaves its reward. `zero` caps it "
+        "at a wrong answer's reward, and at the lowest reward of a finished response in its group.",
+    )
+    judge_url: str | None = setting(
+        None,
+        "Send the requests of `reward.name=judge` to this full chat-completions URL. The variable `JUDGE_URL` also "
+        "sets it. With `null` there is no judge.",
+    )
+    judge_model: str | None = setting(
+        None,
+        "Name this model in requests to the judge. The variable `JUDGE_MODEL` also sets it. `null` sends the name "
+        "`default`.",
+    )
+    judge_max_tokens: int = setting(
+        512, "Let the judge reply with at most this many tokens, including its reasoning.", at_least=1
+    )
+    judge_options: dict[str, Any] = setting(
+        {},
+        "Add these fields to the body of each request to the judge. A field that is set to `null` is removed from it.",
+    )
+    judge_seconds: float = setting(60.0, "Time out a request to the judge after this many seconds.", above=0)
+    judge_attempts: int = setting(
+        3,
+        "Ask the judge up to this many times for one verdict. After that the episode fails, and is left out of its "
+        "group.",
+        at_least=1,
+    )
+    judge_backoff_seconds: float = setting(
+        1.0,
+        "Wait this many seconds before the first retry of a request to the judge. The wait doubles with each retry.",
+        at_least=0,
+    )
+    judge_per_second: float = setting(
+        50.0, "Send the judge at most this many requests per second from the whole run.", above=0
+    )
