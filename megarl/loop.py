@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
-from megarl.core.errors import MegarlError, RunError
+from megarl.core.errors import MegarlError, RunError, ServerLost
 from megarl.core.records import Event, Metrics, Notice, Phase, Rollout, StepDone
 from megarl.core.seeds import derive_seed
 from megarl.core.system.stop import StopRequest
@@ -23,9 +22,6 @@ from megarl.trainer.efficiency import efficiency, profiled
 from megarl.trainer.trainer import Trainer
 from megarl.weight_sync.sync import WeightSync
 
-if TYPE_CHECKING:  # Replay runs without Ray.
-    from megarl.rollout.sources.live import RolloutClient
-
 _FINISH_SECONDS = 10  # After a stop signal, a step that has changed the weights goes on if it needs no longer.
 _FAILED_STEPS = 3
 
@@ -36,7 +32,6 @@ class Loop:
         job: Job,
         device: torch.device,
         rollouts: RolloutSource,
-        client: "RolloutClient | None",
         stop: StopRequest,
         report: Callable[[Event], None],
     ) -> None:
@@ -45,12 +40,12 @@ class Loop:
         self._steps, self._state = opened.steps, job.state
         for notice in opened.notices:
             report(notice)
-        self._servers = WeightSync(job, client, report)
+        self._servers = WeightSync(job, rollouts.engines)
         self._trainer = Trainer(job, device)
         if job.resume:
             load_optimizers(self._trainer, job.resume)
-        self._servers.attach(self._trainer, device)
-        self._keeper = CheckpointManager(job, self._trainer, self._servers.release_server_memory, report)
+        self._servers.attach(self._trainer.policy.model, self._trainer, device)
+        self._keeper = CheckpointManager(job, self._trainer, self._servers.activate_trainer, report)
         self._keeper.begin(self._steps)  # Only now, with nothing left to refuse, does the run touch its folder.
         self._rollback, self._is_mid_step = Rollback(job, self._trainer), False
         if self._rollback.warning:
@@ -71,14 +66,16 @@ class Loop:
             torch.manual_seed(derive_seed(self._job.config.run.seed, "step", step))
             clock = Stopwatch(self._enter)
             with clock.phase("rollout"):
-                rollout = self._servers.serving(partial(self._rollouts.next, step))
+                rollout = self._serving(partial(self._rollouts.next, step))
             with clock.phase("handover"):
-                self._servers.release_server_memory()
+                self._servers.activate_trainer()
             with clock.phase("update"), profiled(self._job, step):
                 metrics = self._train(step, rollout)
             with clock.phase("push"):
-                failure = failure_of(self._stop.check) or failure_of(partial(self._servers.push, step))
-            metrics = rollout.metrics | metrics | clock.metrics() | {"rollout/restarts": self._servers.replaced}
+                failure = failure_of(self._stop.check) or failure_of(
+                    partial(self._replacing_lost, partial(self._servers.push, step))
+                )
+            metrics = rollout.metrics | metrics | clock.metrics() | {"rollout/restarts": self._servers.restarts}
             metrics |= {"rollout/rows": len(rollout.index), "reward/constant_groups": constant_groups(rollout.index)}
             metrics |= efficiency(self._job, rollout.index, metrics)
             run_on_rank_zero(partial(self._job.folder.metrics.append, step, metrics))
@@ -105,8 +102,26 @@ class Loop:
             pause = partial(self._pause, may_stop=seconds_left > _FINISH_SECONDS)
         progress = {learner.name: learner.progress for learner in self._trainer.learners}
         failed_steps = self._state.failed_steps + 1 if rollout.metrics["reward/failed"] > 0.5 else 0
-        self._state, self._is_mid_step = RunState(step, progress, failed_steps, rollout.ledger), False
+        self._state, self._is_mid_step = RunState(step, progress, failed_steps, rollout.cursor), False
         return work.metrics()
+
+    def _serving[T](self, request: Callable[[], T]) -> T:
+        def attempt() -> T:
+            self._servers.activate_engines()
+            return run_on_all_ranks(request)
+
+        return run_on_all_ranks(partial(self._replacing_lost, attempt))
+
+    def _replacing_lost[T](self, action: Callable[[], T]) -> T:
+        restarts = 0
+        while True:
+            try:
+                return action()
+            except ServerLost as error:
+                if (restarts := restarts + 1) > self._job.config.rollout.max_restarts:
+                    raise RunError(f"{error}\nNo more are started in this step; see rollout.max_restarts.") from error
+                self._report(Notice(f"starting another server. {error}", warning=True))
+                self._servers.replace_lost_engines()
 
     def _pause(self, may_stop: bool) -> None:
         self._enter("update")  # Tells the launcher that the ranks are not stuck.
@@ -128,7 +143,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> None:
         self._enter("evaluate")
-        evaluation = self._servers.serving(partial(self._rollouts.evaluate, step))
+        evaluation = self._serving(partial(self._rollouts.evaluate, step))
         # Before anything is logged, so that the resumed run evaluates this step again.
         run_on_all_ranks(partial(_check_evaluation, evaluation, step))
         run_on_rank_zero(lambda: self._job.folder.metrics.extend(step, evaluation.metrics))
@@ -146,7 +161,7 @@ class Loop:
         try:
             if self._is_mid_step:
                 self._rollback.restore()
-            self._servers.vacate()
+            self._servers.release_for_last_save()
             self._keeper.save(self._state)
         except MegarlError as error:
             raise RunError(f"{cause}\nSaving step {step} then failed too: {error}") from cause

@@ -20,6 +20,7 @@ from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
 from megarl.config.recipes import SHIPPED, find_config
+from megarl.config.row_sources import overrides_for_live_source, row_source
 from megarl.config.rules import check_addresses, check_reward_file, check_rules
 from megarl.config.schema import Config, RewardConfig
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
@@ -44,14 +45,14 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
     config = load_any_config(Path(path), overrides)
-    if not config.data.train and not config.rollout.replay:
+    if not config.data.train and row_source(config).reads_data:
         raise UserError("data.train is required: a data file. Or set rollout.replay to saved rollouts.")
     return config
 
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """A training config serves too. Its training data is not read."""
-    config = load_any_config(path, [*overrides, "data.train=null", "rollout.replay=null"])
+    config = load_any_config(path, [*overrides, "data.train=null", *overrides_for_live_source()])
     if not config.data.eval:
         raise UserError("data.eval is required: the benchmarks to score.")
     return config

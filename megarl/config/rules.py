@@ -4,6 +4,7 @@ import re
 from operator import attrgetter
 
 from megarl.config.methods import OBJECTIVES
+from megarl.config.row_sources import row_source
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
 from megarl.core.errors import UserError, nearest
 from megarl.core.placeholders import placeholders
@@ -36,14 +37,15 @@ def check_reward_file(reward: RewardConfig) -> None:
 def check_rules(config: Config) -> None:
     data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
     algorithm, rise, fp8 = config.algorithm, config.rise, config.fp8
-    is_rise = rollout.environment == "rise" and not rollout.replay
+    source = row_source(config)
+    is_rise = rollout.environment == "rise" and source.needs_engines
     for key, location in plugin_references(config):
         if ":" not in location:
             names = PLUGIN_SETTINGS[key]
             raise UserError(
                 f"{key} must be one of {', '.join(names)}, or file.py:name. Did you mean {nearest(location, names)}?"
             )
-    if not rollout.replay:
+    if source.needs_engines:
         check_addresses(config)
     check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
@@ -76,7 +78,7 @@ def check_rules(config: Config) -> None:
         ),
         (any(len(pair) != 2 for pair in rise.ratings), "rise.ratings must be [reward, rating] pairs."),
         (
-            rollout.dynamic_rounds and not rollout.replay and (config.run.epochs or not config.run.steps or is_rise),
+            rollout.dynamic_rounds and source.needs_engines and (config.run.epochs or not config.run.steps or is_rise),
             "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs "
             "and RISE.",
         ),
@@ -99,15 +101,15 @@ def check_rules(config: Config) -> None:
         ),
         (fp8.rollout_skip and not fp8.rollout, "fp8.rollout_skip needs fp8.rollout=true."),
         (
-            rollout.replay and (config.run.epochs or 1) > 1,
-            "rollout.replay trains on each saved step once. Remove run.epochs.",
+            not source.reads_data and (config.run.epochs or 1) > 1,
+            f"{source.setting} trains on each saved step once. Remove run.epochs.",
         ),
         (
-            rollout.replay and data.eval,
-            "rollout.replay starts no engine, so data.eval cannot be evaluated. Set data.eval=null.",
+            not source.reads_data and data.eval,
+            f"{source.setting} starts no engine, so data.eval cannot be evaluated. Set data.eval=null.",
         ),
         (
-            config.eval.every and not data.eval and not rollout.replay,
+            config.eval.every and not data.eval and source.reads_data,
             "eval.every needs held-out problems. Set data.eval, or eval.every=null.",
         ),
         (

@@ -175,7 +175,7 @@ class Rollout:
     index: RolloutIndex
     fetch: Callable[[Sequence[int]], list[Row]]
     has_logprobs: bool = True
-    ledger: DataCursor = DataCursor()  # As it stands once this rollout is trained.
+    cursor: DataCursor = DataCursor()  # As it stands once this rollout is trained.
     metrics: Metrics = field(default_factory=dict)
     failure: str = ""  # Why one of its episodes failed, if any did.
 

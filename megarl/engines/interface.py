@@ -1,4 +1,4 @@
-"""The interface of both engines."""
+"""The interface that both inference engines implement, and the settings that they start with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,52 +11,76 @@ from megarl.envs.environment import Sampler
 
 @dataclass(frozen=True)
 class EngineSettings:
-    model: ModelFolder  # From a Megatron-format folder an engine takes only the shape; weights are pushed.
+    """Everything that one engine needs to start."""
+
+    model: ModelFolder  # From a Megatron-format folder only the config is read. The trainer pushes the weights.
     dtype: str
-    gpus: tuple[str, ...]
+    gpus: tuple[str, ...]  # Entries of CUDA_VISIBLE_DEVICES. Empty on a CPU.
     threads: int
-    max_length: int  # Of a prompt with its response.
-    concurrency: int
-    deterministic: bool
+    max_length: int  # The most tokens in a prompt and its response together.
+    concurrency: int  # The most requests in flight at once.
+    deterministic: bool  # Honour each request's seed.
     seed: int
     log: Path
-    ports: tuple[int, int]
-    start_seconds: float
-    server_args: dict[str, Any]
-    reads_text: bool = False  # Stop strings need the tokenizer.
+    ports: tuple[int, int]  # SGLang's HTTP port and its NCCL port.
+    start_seconds: float  # The timeout for starting a server.
+    server_args: dict[str, Any]  # The user's SGLang flags, which override megarl's.
+    reads_text: bool = False  # Load the tokenizer, which stop strings need.
     tp: int = 1
-    is_shared: bool = False  # It takes turns with the trainer.
-    quantization: dict[str, Any] | None = None
-    hang_seconds: float = 600
-    gpu_bytes: int = 0  # Of one GPU. At 0 it is not known, and SGLang sizes its CUDA graphs itself.
-    load: int = 0  # Requests that a rollout has under way on this engine.
-
-
-def stop_window(sampling: Sampling) -> int:
-    """Return how many of the last tokens hold any stop string, even one that is spelled byte by byte."""
-    # One more, since SentencePiece drops the space that a decoded text starts with.
-    return max(len(text.encode()) for text in sampling.stop_strings) + 1
+    is_shared: bool = False  # The engine takes turns with the trainer on the same devices.
+    quantization: dict[str, Any] | None = None  # The `quantization_config` of an FP8 server.
+    hang_seconds: float = 600  # A server that does not answer for this long is lost.
+    gpu_bytes: int = 0  # The memory of one GPU. With 0 it is unknown, and SGLang sizes its CUDA graphs itself.
+    load: int = 0  # The number of requests that a rollout is expected to have in flight on this engine.
 
 
 class Engine(Sampler, Protocol):
+    """Samples from the policy, and takes new weights from the trainer.
+
+    A weight update is `begin_update`, then `receive` or `load_handles` for each bucket, then `end_update`.
+    """
+
     async def start(self) -> None:
-        """Returns when the engine can sample."""
+        """Load the model, and return once the engine can sample."""
 
-    async def stop(self) -> None: ...
+    async def restart(self, model: ModelFolder) -> None:
+        """Replace the server with one that has `model`'s shape. Requests wait until it has had a weight update."""
 
-    async def join_group(self, address: GroupAddress, rank: int) -> None: ...
+    async def stop(self) -> None:
+        """Shut the engine down."""
+
+    async def is_lost(self) -> bool:
+        """Return whether the server has died or hangs."""
+
+    async def wait_until_lost(self) -> None:
+        """Wait for the server to die or hang, and then raise ServerLost. This never returns."""
+
+    async def join_group(self, address: GroupAddress, rank: int) -> None:
+        """Join the process group that weights are broadcast over. The engine's TP ranks count up from `rank`."""
 
     async def begin_update(self) -> None:
-        """Hold requests back until `end_update`. None of them may then use a cache of the old weights."""
+        """Pause generation until `end_update`. No request uses KV cache from the old weights afterwards."""
 
     async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
-        """Take one flat bucket from the group's broadcast."""
+        """Receive one flat bucket from the named group's broadcast, and load its tensors."""
+
+    async def load_handles(self, handles: list[str], version: int) -> None:
+        """Load one flat bucket from shared memory, given a handle for each of the engine's TP ranks."""
 
     async def end_update(self) -> None:
-        """Requests that were under way go on, on the new weights."""
+        """Resume generation. Requests that were in flight continue from their tokens, on the new weights."""
+
+    async def release(self) -> None:
+        """Free the weights and the KV cache, so that the trainer can use the device until the next update."""
 
     async def checksums(self) -> dict[str, str]:
-        """Of each tensor, under the engine's own names."""
+        """Return a checksum of each weight, under the engine's own names."""
 
     async def scramble(self) -> None:
-        """Overwrite every weight, so that one which the next push misses shows."""
+        """Overwrite every weight with noise, so that the checksums show any that the next update misses."""
+
+
+def stop_window(sampling: Sampling) -> int:
+    """Return how many of the last tokens to search for a stop string, which may be spelled one byte per token."""
+    # One more, since SentencePiece drops the space that a decoded text starts with.
+    return max(len(text.encode()) for text in sampling.stop_strings) + 1

@@ -1,4 +1,4 @@
-"""How long an engine has had work."""
+"""Measures how long an engine is busy."""
 
 import time
 from collections.abc import Awaitable
@@ -8,8 +8,11 @@ from megarl.envs.environment import Sampler
 
 
 class TimedSampler:
+    """Wraps an engine, and adds up the wall time during which at least one request is in flight."""
+
     def __init__(self, engine: Sampler) -> None:
-        self._engine, self._requests, self._since, self._seconds = engine, 0, 0.0, 0.0
+        self._engine = engine
+        self._in_flight, self._last_change, self._busy_seconds = 0, 0.0, 0.0
 
     async def prefill(self, prompt_ids: Ints) -> None:
         await self._timed(self._engine.prefill(prompt_ids))
@@ -17,20 +20,22 @@ class TimedSampler:
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         return await self._timed(self._engine.generate(prompt_ids, sampling, seed))
 
-    def take_seconds(self) -> float:
-        """Those since the last call in which any request was under way."""
-        self._count(0)
-        seconds, self._seconds = self._seconds, 0.0
+    def pop_busy_seconds(self) -> float:
+        """Return the engine's busy time since the last call, and reset it."""
+        self._change_in_flight(0)
+        seconds, self._busy_seconds = self._busy_seconds, 0.0
         return seconds
 
     async def _timed[T](self, request: Awaitable[T]) -> T:
-        self._count(1)
+        self._change_in_flight(1)
         try:
             return await request
         finally:
-            self._count(-1)
+            self._change_in_flight(-1)
 
-    def _count(self, change: int) -> None:
+    def _change_in_flight(self, change: int) -> None:
         now = time.monotonic()
-        self._seconds += now - self._since if self._requests else 0
-        self._requests, self._since = self._requests + change, now
+        if self._in_flight:
+            self._busy_seconds += now - self._last_change
+        self._in_flight += change
+        self._last_change = now

@@ -71,12 +71,13 @@ def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Gr
 
             job = replace(job, model=as_hf(job.model, Path(scratch) / "hf"))
         with running_ray(job, reservation) as coordinator:
-            from megarl.rollout.sources.live import ray_result
+            from megarl.rollout.ray_calls import ray_result
 
+            assert coordinator is not None
             opened = ray_result(coordinator.open.remote())
-            ray_result(coordinator.wait_for_servers.remote())
+            ray_result(coordinator.wait_for_engines.remote())
             stored = ray_result(coordinator.held_out_groups.remote())
-            return [notice.text for notice in opened.notices if notice.warning], [*map(ray_result, stored)]
+            return [notice.text for notice in opened.notices if notice.warning], [ray_result(each) for each in stored]
 
 
 def _record(groups: list[Group]) -> dict[str, Any]:

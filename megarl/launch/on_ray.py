@@ -91,7 +91,7 @@ def _watch(job: Job, ranks: list[Any], runs: list[Any], stop: StopRequest, repor
     """Relay rank 0's events until the ranks' `runs` end. Raise the root cause if a rank fails or hangs."""
     import ray
 
-    from megarl.rollout.sources.live import ray_result
+    from megarl.rollout.ray_calls import ray_result
 
     running, timeout = runs, 60 * job.config.cluster.timeout_minutes
     deadline = math.inf  # For an update's next progress event. If all ranks hang, no collective times out.

@@ -8,12 +8,12 @@ from dataclasses import replace
 from fnmatch import fnmatch
 
 from megarl.checkpoint.model_folder import ModelFolder, open_model
+from megarl.config.row_sources import needs_engines, row_source
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
 from megarl.core.errors import UserError, nearest
 from megarl.core.files import fingerprint, user_path
 from megarl.core.plugins import check_location, split_reference
-from megarl.core.records import DataCursor
 from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
 from megarl.envs.registry import environment_spec
@@ -29,7 +29,7 @@ from megarl.planning.job import Job
 from megarl.planning.layout import plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
 from megarl.rewards.scorer import check_reward
-from megarl.rollout.sources.replay import Replay, replay_files
+from megarl.rollout.sources.choose import check_source_rows, check_source_settings
 from megarl.tracking.metric_reference import METRICS
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.trackers import check_installed
@@ -49,9 +49,8 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     _check_best_metric(config)
     check_installed(config)
     _check_plugins(config)
-    inputs = {} if config.rollout.replay else _check_data_and_reward(config)
-    if config.rollout.replay:
-        _check_replay_folder(config)
+    inputs = _check_data_and_reward(config) if row_source(config).reads_data else {}
+    check_source_settings(config)
 
     def plan_for(model: Architecture) -> tuple[Layout, Kernels, Placement]:
         if (config.data.max_prompt_tokens or 0) >= model.context:
@@ -59,14 +58,13 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
         layout = plan_layout(config.parallel, model, ranks or count_ranks(config, gpus), bool(gpus), config.fp8.recipe)
         kernels, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, bool(ranks))
         check_memory(config, model, layout, machine, placement.busiest_node())
-        if not config.rollout.replay:
+        if needs_engines(config):
             check_servers(config, model, machine)
         return layout, kernels, placement
 
     model, fingerprints = open_starting_model(config, check=plan_for)
     job = _job(config, model, *plan_for(model.architecture), machines, inputs | fingerprints)
-    if config.rollout.replay:
-        Replay(config, model.architecture, DataCursor()).next(1)
+    check_source_rows(config, model.architecture)
     return job
 
 
@@ -132,12 +130,6 @@ def _check_data_and_reward(config: Config) -> dict[str, str]:
         asyncio.run(check_reward(config.reward))
     environment_spec(config).check_setup()
     return {"data.train": fingerprint(file for source in train for file in source.files)}
-
-
-def _check_replay_folder(config: Config) -> None:
-    own = user_path(config.run.dir).resolve() / "rollouts"
-    if replay_files(config)[1].parent.resolve() == own:
-        raise UserError("rollout.replay is this run.dir's own rollouts. Replay them into a new run.dir.")
 
 
 def _check_best_metric(config: Config) -> None:

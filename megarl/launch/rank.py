@@ -13,9 +13,8 @@ from megarl.launch.rank_failures import MEMORY_ADVICE, name_rank
 from megarl.planning.fp8 import choose_block_scales, grid_mismatch
 from megarl.planning.job import Job
 from megarl.platform.device import activate, tune_cpu
-from megarl.rollout.sources.replay import Replay
+from megarl.rollout.sources.choose import open_source
 from megarl.trainer.attention_kernel import choose_attention_kernel
-from megarl.trainer.collectives import is_lead
 
 
 def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, report: Callable[[Event], None]) -> None:
@@ -37,15 +36,8 @@ def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, rep
         choose_attention_kernel(job, device, report)
         if job.placement.servers and (mismatch := grid_mismatch(job.config, job.model.architecture)):
             report(Notice(f"trainer and servers round weights differently: {mismatch}", warning=True))
-        if coordinator is None:
-            copy_to = job.folder.rollouts if job.config.run.save_rollouts and is_lead() else None
-            replay = Replay(job.config, job.model.architecture, job.state.ledger, copy_to)
-            Loop(job, device, replay, None, stop, report).run()
-        else:
-            from megarl.rollout.sources.live import RolloutClient
-
-            client = RolloutClient(coordinator, stop)
-            Loop(job, device, client, client, stop, report).run()
+        rollouts = open_source(job, coordinator, stop, torch.distributed.get_rank())
+        Loop(job, device, rollouts, stop, report).run()
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             rank = name_rank(job, torch.distributed.get_rank())

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megarl.config.schema import Config
 from megarl.core.errors import RunError, UserError
@@ -18,6 +18,9 @@ from megarl.launch.ray_cluster import connected, import_ray, private_ray
 from megarl.planning.hardware import Machine
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
+
+if TYPE_CHECKING:
+    from megarl.rollout.coordinator import CoordinatorHandle
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
     with connected(import_ray(), cluster.address, uuid.uuid4().hex) as ray:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        from megarl.rollout.sources.live import ray_result
+        from megarl.rollout.ray_calls import ray_result
 
         gpus = _wait_for_nodes(ray, config)
         group = ray.util.placement_group([{"GPU": gpus} if gpus else {"CPU": 1}] * cluster.nodes, "STRICT_SPREAD")
@@ -66,7 +69,7 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
 
 
 @contextlib.contextmanager
-def running_ray(job: Job, reservation: Reservation) -> Iterator[Any]:
+def running_ray(job: Job, reservation: Reservation) -> "Iterator[CoordinatorHandle | None]":
     """Start Ray unless a cluster is reserved, and yield the coordinator's handle, or None for a job without engines."""
     with contextlib.nullcontext() if reservation.machines else private_ray("megarl"):
         if reservation.machines:
@@ -76,7 +79,9 @@ def running_ray(job: Job, reservation: Reservation) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def running_coordinator(job: Job, nodes: tuple[Any, ...], name: str | None = None) -> Iterator[Any]:
+def running_coordinator(
+    job: Job, nodes: tuple[Any, ...], name: str | None = None
+) -> "Iterator[CoordinatorHandle | None]":
     """Run the coordinator and its workers within the block, and yield its handle, or None for a job without engines."""
     if not job.placement.servers:
         yield None

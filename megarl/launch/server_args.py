@@ -9,7 +9,7 @@ from functools import cache
 
 from megarl.core.errors import RunError, UserError, nearest
 from megarl.engines.sglang.environment import build_environment
-from megarl.engines.sglang.server import flag_name
+from megarl.planning.server_sizing import flag_name
 
 _TENSOR_PARALLEL = ("tp", "tp_size", "tensor_parallel_size")
 # megarl sets these itself, or depends on their defaults. `config` names a file that could set any of them.

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from megarl.config.row_sources import describe_source, needs_engines
 from megarl.core.records import Event, Metrics, Notice, StepDone
 from megarl.core.system.stop import StopRequest
 from megarl.launch.resume import with_resume
@@ -46,7 +47,7 @@ def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Ca
 
         config = job.config
         engines = f"{config.rollout.servers} {job.engine} engine(s){' on the same devices' * job.placement.is_shared}"
-        rows = f"replay of {config.rollout.replay}" if config.rollout.replay else engines
+        rows = engines if needs_engines(config) else describe_source(config)
         how = [str(job.layout), job.dtype, *[str(job.kernels)] * job.on_gpu]
         where = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(how)})"
         report(Notice(f"{config.algorithm.name} on {config.model.path}: {where}, {rows}"))

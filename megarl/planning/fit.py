@@ -1,5 +1,6 @@
 """Refusing a model that the hardware cannot hold or split as asked."""
 
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
@@ -29,7 +30,7 @@ def check_memory(config: Config, model: Architecture, layout: Layout, machine: M
 
 def _check_host(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
     rollout, on_gpu, available = config.rollout, bool(machine.gpus), 0.8 * machine.host_bytes
-    is_shared = not rollout.replay and (config.cluster.colocate if on_gpu else rollout.push == "shared_memory")
+    is_shared = needs_engines(config) and (config.cluster.colocate if on_gpu else rollout.push == "shared_memory")
     host = {name: size * ranks_on_node for name, size in host_bytes(config, model, layout, is_shared, on_gpu).items()}
     offloaded, spare = host["offloaded"], f"of host memory on a node, which can spare {available / GIB:.0f}"
     if offloaded > available:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.files import user_path
 from megarl.core.records import DataCursor
@@ -90,5 +91,5 @@ class Job:
 
     def threads(self, processes: int) -> int:
         """For each of `processes` on this machine. In an asynchronous run, ranks and servers get half each."""
-        processes *= 2 if self.config.rollout.max_staleness and not self.config.rollout.replay else 1
+        processes *= 2 if self.config.rollout.max_staleness and needs_engines(self.config) else 1
         return self.fixed_threads or max(len(os.sched_getaffinity(0)) // processes, 1)

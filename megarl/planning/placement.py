@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 
@@ -31,7 +32,7 @@ class Placement:
 def count_ranks(config: Config, gpus: int) -> int | None:
     """For a launcher that may start any number on nodes of `gpus` each. None: as many as a CPU layout needs."""
     rollout, total = config.rollout, gpus * config.cluster.nodes
-    if not gpus or rollout.replay or config.cluster.colocate:
+    if not gpus or not needs_engines(config) or config.cluster.colocate:
         return total or None
     servers = max(total // 2 // rollout.tp, 1) if rollout.servers == "auto" else rollout.servers
     return max(total - servers * rollout.tp, 1)
@@ -46,7 +47,7 @@ def place(config: Config, gpus: int, ranks: int, spread: bool) -> Placement:
     if gpus and (per_node > gpus or ranks > gpus * nodes):
         raise UserError(f"{ranks} trainer ranks need as many GPUs, and there are {gpus * nodes}.")
     seats = tuple(DeviceSlot(*divmod(rank, per_node)) for rank in range(ranks))
-    if rollout.replay:
+    if not needs_engines(config):
         return Placement(seats, (), tp, is_shared=False)
     is_shared = bool(ranks) and _is_shared(config, bool(gpus))
     if not gpus and not is_shared:

@@ -1,1 +1,13 @@
-"""Producing rollouts: the coordinator, the engines and saved rollouts."""
+"""Producing the rows that each step trains on.
+
+The loop reads from a source in `sources/`. The live source samples through two kinds of Ray actor:
+
+    trainer rank                  coordinator (one)               worker (one per engine)
+    sources/live.py  ---------->  coordinator.py  ------------->  worker.py
+                                    step_sampler.py                 task_runner.py: environment and reward
+                                    mixture.py: the next prompts    summaries.py: what is sent back
+    engine_pool.py  ----------->  coordinator.py  ------------->  worker.py  --->  megarl.engines
+
+A worker puts each finished group in Ray's object store. The coordinator joins their metadata into one index
+(`group_metadata.py`), and each rank then fetches only the groups that it trains on.
+"""

@@ -25,7 +25,7 @@ class GroupMetadata:
         return len(self.episode)
 
 
-def outline_group(rows: Sequence[Row], episodes: Sequence[int], rewards: Sequence[float]) -> GroupMetadata:
+def describe_group(rows: Sequence[Row], episodes: Sequence[int], rewards: Sequence[float]) -> GroupMetadata:
     inputs = [row.input_ids for row in rows]
     order, shared = sort_by_prefix(inputs)
     position = np.argsort(order)

@@ -53,7 +53,7 @@ def evaluation_metrics(outcomes: Sequence[Outcome]) -> Metrics:
     return metrics
 
 
-def commonest_failure(outcomes: Sequence[Outcome]) -> str:
+def most_common_failure(outcomes: Sequence[Outcome]) -> str:
     """Return the commonest cause for which episodes failed, or nothing if none did."""
     troubled = (outcome.score for outcome in outcomes if outcome.score.error or outcome.score.reward is None)
     causes = Counter(score.error or "the environment gave no reward and no cause" for score in troubled)

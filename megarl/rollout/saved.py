@@ -1,4 +1,12 @@
-"""The format of saved rollouts: one row a line, in training order."""
+"""The file format of saved rollouts: one JSON object per row, in training order.
+
+Each line has its own `format_version`, which is the oldest that can hold the row:
+
+1. Token ids, log-probs, the reward and labels. This is assumed where a line gives no version.
+2. Adds `fields`, the row's named per-token arrays. Each is `{"dtype": ..., "shape": ..., "values": ...}`, or just the
+   nested list of values. A version 1 reader ignores keys that it does not know, so without a new version it would
+   train without the fields and not say so. In a version 1 line `fields` is still such a key, and is ignored.
+"""
 
 import json
 import math
@@ -7,17 +15,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megarl.core.errors import UserError
-from megarl.core.records import Group, Ints, Row, Score
+from megarl.core.records import Floats, Group, Ints, Row, Score
 from megarl.data.reading.readers import parse_json_line
 from megarl.models.architecture import Architecture
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that can be read.
+_VERSION_WITHOUT_FIELDS, _VERSION_WITH_FIELDS = 1, 2
+_FIELD_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integers, and floats.
 
 
 @dataclass(frozen=True)
 class SavedRow:
+    """One line of a saved rollout."""
+
     row: Row
     group: int
     episode: int | str | None  # None: the row is an episode by itself.
@@ -27,10 +40,12 @@ class SavedRow:
 
 
 def group_lines(group: Group, number: int, first_episode: int, weight_version: int) -> Iterator[str]:
+    """Yield a line for each trained row of group `number`. `weight_version` is that of the weights that train on it."""
     for episode_number, episode in enumerate(group.scored, first_episode):
         for row in episode.rows:
+            oldest_version = weight_version if row.versions is None else int(row.versions.min(initial=weight_version))
             record = {
-                "format_version": FORMAT_VERSION,
+                "format_version": _VERSION_WITH_FIELDS if row.fields else _VERSION_WITHOUT_FIELDS,
                 "group": number,
                 "episode": episode_number,
                 "reward": episode.score.reward,
@@ -41,9 +56,7 @@ def group_lines(group: Group, number: int, first_episode: int, weight_version: i
                 "answer": group.problem.answer,
                 "response": episode.text,
                 "truncated": row.truncated,
-                "weight_version": weight_version
-                if row.versions is None
-                else int(row.versions.min(initial=weight_version)),
+                "weight_version": oldest_version,
                 "prompt_ids": row.prompt_ids.tolist(),
                 "output_ids": row.output_ids.tolist(),
                 "logprobs": None if row.logprobs is None else row.logprobs.tolist(),
@@ -52,29 +65,21 @@ def group_lines(group: Group, number: int, first_episode: int, weight_version: i
                 record["weight_versions"] = row.versions.tolist()
             if episode.transcript and row is episode.rows[-1]:
                 record["transcript"] = episode.transcript
+            if row.fields:
+                record["fields"] = {
+                    name: {"dtype": array.dtype.name, "shape": array.shape, "values": array.tolist()}
+                    for name, array in row.fields.items()
+                }
             yield json.dumps(record, default=str) + "\n"
 
 
 def parse_line(line: bytes, place: str, model: Architecture, correct_at: float) -> SavedRow:
-    record = parse_json_line(line, place)
-
-    def field(name: str, kinds: tuple[type, ...], expected: str) -> Any:
-        value = record.get(name)
-        if type(value) not in kinds:
-            found = "and is missing" if value is None else f"not {str(value)[:40]!r}"
-            raise UserError(f"{place}: `{name}` must be {expected}, {found}.")
-        return value
-
-    def ids(name: str) -> Ints:
-        values = field(name, (list,), "a list of token ids")
-        if not all(type(i) is int and 0 <= i < model.vocabulary for i in values):
-            raise UserError(f"{place}: `{name}` must be ids below {model.vocabulary}. Is it another model's?")
-        return np.array(values, np.int32)
-
-    version = field("format_version", (int, type(None)), "a whole number") or 1
+    """Parse and check the line at `place`. If it lacks `correct`, a reward of at least `correct_at` is correct."""
+    record = _Record(parse_json_line(line, place), place)
+    version = record.typed("format_version", (int, type(None)), "a whole number") or 1
     if version > FORMAT_VERSION:
         raise UserError(f"{place} has format version {version}; this megarl reads {FORMAT_VERSION}. Upgrade megarl.")
-    prompt, output = ids("prompt_ids"), ids("output_ids")
+    prompt, output = record.token_ids("prompt_ids", model.vocabulary), record.token_ids("output_ids", model.vocabulary)
     if not len(prompt):
         raise UserError(f"{place}: `prompt_ids` is empty, so nothing predicts the first output token.")
     if (length := len(prompt) + len(output)) > model.context:
@@ -82,23 +87,66 @@ def parse_line(line: bytes, place: str, model: Architecture, correct_at: float) 
             f"{place}: the row has {length} tokens, and the model's context has {model.context}. Remove the row, or "
             "set model.path to the model that sampled it."
         )
-    reward = field("reward", (int, float), "a number")
-    if not math.isfinite(reward):
-        raise UserError(f"{place}: `reward` must be finite, not {reward}.")
-    logprobs = field("logprobs", (list, type(None)), "a list of numbers")
-    if logprobs is not None:
-        if len(logprobs) != len(output) or not all(type(x) in (int, float) and math.isfinite(x) for x in logprobs):
-            raise UserError(f"{place}: `logprobs` must hold a number for each of `output_ids`.")
-        logprobs = np.array(logprobs, np.float32)
+    score, logprobs = record.score(correct_at), record.logprobs(len(output))
+    fields = record.fields(len(output)) if version >= _VERSION_WITH_FIELDS else {}
     return SavedRow(
-        Row(prompt, output, logprobs, bool(record.get("truncated"))),
-        field("group", (int,), "a whole number"),
-        field("episode", (int, str, type(None)), "a whole number or text"),
-        Score(
-            float(reward),
-            bool(record.get("correct", reward >= correct_at)),
-            "timeout" if record.get("status") == "timeout" else "ok",
-        ),
-        str(record.get("kind") or ""),
-        str(record.get("answer")),
+        Row(prompt, output, logprobs, bool(record.values.get("truncated")), fields=fields),
+        record.typed("group", (int,), "a whole number"),
+        record.typed("episode", (int, str, type(None)), "a whole number or text"),
+        score,
+        str(record.values.get("kind") or ""),
+        str(record.values.get("answer")),
     )
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A line's JSON object. Each method returns a checked value, or raises a UserError that names the line."""
+
+    values: dict[str, Any]
+    place: str
+
+    def typed(self, key: str, types: tuple[type, ...], expected: str) -> Any:
+        value = self.values.get(key)
+        if type(value) not in types:
+            found = "and is missing" if value is None else f"not {str(value)[:40]!r}"
+            raise UserError(f"{self.place}: `{key}` must be {expected}, {found}.")
+        return value
+
+    def token_ids(self, key: str, vocabulary: int) -> Ints:
+        ids = self.typed(key, (list,), "a list of token ids")
+        if not all(type(i) is int and 0 <= i < vocabulary for i in ids):
+            raise UserError(f"{self.place}: `{key}` must be ids below {vocabulary}. Is it another model's?")
+        return np.array(ids, np.int32)
+
+    def score(self, correct_at: float) -> Score:
+        reward = self.typed("reward", (int, float), "a number")
+        if not math.isfinite(reward):
+            raise UserError(f"{self.place}: `reward` must be finite, not {reward}.")
+        correct = bool(self.values.get("correct", reward >= correct_at))
+        return Score(float(reward), correct, "timeout" if self.values.get("status") == "timeout" else "ok")
+
+    def logprobs(self, tokens: int) -> Floats | None:
+        logprobs = self.typed("logprobs", (list, type(None)), "a list of numbers")
+        if logprobs is None:
+            return None
+        if len(logprobs) != tokens or not all(type(x) in (int, float) and math.isfinite(x) for x in logprobs):
+            raise UserError(f"{self.place}: `logprobs` must hold a number for each of `output_ids`.")
+        return np.array(logprobs, np.float32)
+
+    def fields(self, tokens: int) -> dict[str, NDArray[Any]]:
+        fields = self.typed("fields", (dict, type(None)), "an object with an array for each name") or {}
+        return {name: self._field(name, saved, tokens) for name, saved in fields.items()}
+
+    def _field(self, name: str, saved: Any, tokens: int) -> NDArray[Any]:
+        problem = f"{self.place}: `fields.{name}` must be an array of numbers with an entry for each of `output_ids`."
+        try:
+            array = np.array(saved["values"] if isinstance(saved, dict) else saved)
+            is_numeric = array.dtype.kind in _FIELD_KINDS
+            if is_numeric and isinstance(saved, dict):
+                array = np.array(saved["values"], saved["dtype"]).reshape(saved["shape"])
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
+            raise UserError(problem) from error
+        if array.dtype.kind not in _FIELD_KINDS or array.shape[:1] != (tokens,):
+            raise UserError(problem)
+        return array

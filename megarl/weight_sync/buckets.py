@@ -1,7 +1,8 @@
-"""The policy's weights as flat buckets, in the form that the servers hold them."""
+"""Packs the policy's weights into flat buckets, in the dtypes that the servers hold them in."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,19 +12,29 @@ from megarl.core.records import TensorSpec
 from megarl.models.block_fp8 import BLOCK
 from megarl.weight_sync.fp8 import quantize_blocks
 
-Bucket = tuple[list[TensorSpec], Tensor]
+
+class Bucket(NamedTuple):
+    """Several weights that are sent as one buffer."""
+
+    specs: list[TensorSpec]
+    flat: Tensor  # [bytes], uint8: the tensors end to end, in the order of `specs`.
 
 
 def flat_buckets(tensors: NamedTensors, quantized: frozenset[str], limit: float) -> Iterator[Bucket]:
-    """Tensors without data give the same buckets, without data. Nothing is computed on them, which would be slow."""
-    for bucket in buckets(_as_sent(tensors, quantized), limit):
-        # The widest types go first, so that every tensor starts at a multiple of its own width.
+    """Yield buckets of at most `limit` bytes, or of one larger tensor. The weights named in `quantized` become FP8.
+
+    Meta tensors give the same buckets without data, so every rank of a stage cuts them alike. No operator is run on
+    them, since that is slow for thousands of experts.
+    """
+    for bucket in buckets(_with_quantized(tensors, quantized), limit):
+        # The widest dtypes go first, so that every tensor starts at a multiple of its own element size.
         named = sorted(bucket.items(), key=lambda item: -item[1].itemsize)
         specs = [TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in named]
-        yield specs, _joined([tensor for _, tensor in named])
+        yield Bucket(specs, _concatenate_bytes([tensor for _, tensor in named]))
 
 
-def _as_sent(tensors: NamedTensors, quantized: frozenset[str]) -> NamedTensors:
+def _with_quantized(tensors: NamedTensors, quantized: frozenset[str]) -> NamedTensors:
+    """Replace each weight named in `quantized` with its FP8 values and their scales."""
     for name, tensor in tensors:
         if name in quantized:
             parts = _quantized_shapes(tensor) if tensor.is_meta else quantize_blocks(tensor)
@@ -33,11 +44,12 @@ def _as_sent(tensors: NamedTensors, quantized: frozenset[str]) -> NamedTensors:
 
 
 def _quantized_shapes(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return meta tensors with the shapes and dtypes of `quantize_blocks(weight)`."""
     values = torch.empty(weight.shape, dtype=torch.float8_e4m3fn, device="meta")
     return values, torch.empty([math.ceil(side / BLOCK) for side in weight.shape], dtype=torch.float32, device="meta")
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
+def _concatenate_bytes(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_meta:
         return torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device="meta")
     return torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])

@@ -1,132 +1,133 @@
-"""The trainer's side of the servers: giving them weights, taking turns on shared devices, replacing lost ones."""
+"""The trainer's control of the engines: pushing weights, taking turns on shared devices, replacing lost servers."""
 
 import contextlib
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import torch
 
-from megarl.core.errors import RunError, ServerLost
-from megarl.core.records import Event, Notice
+from megarl.core.errors import ServerLost
+from megarl.engines.pool import EnginePool
 from megarl.models.block_fp8 import quantized_names
+from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
 from megarl.trainer.collectives import run_on_all_ranks, wait_for_rank_zero
 from megarl.trainer.gather import stage_tensors
-from megarl.trainer.trainer import Trainer
+from megarl.weight_sync.broadcast import BroadcastTransport
 from megarl.weight_sync.buckets import flat_buckets
-from megarl.weight_sync.transports import Broadcast, SharedMemory
+from megarl.weight_sync.shared_memory import SharedMemoryTransport
+from megarl.weight_sync.transport import Transport
 from megarl.weight_sync.verification import verify_push
 
-if TYPE_CHECKING:  # Replay runs without Ray.
-    from megarl.rollout.sources.live import RolloutClient
+
+class TrainerMemory(Protocol):
+    """Moves the trainer between the GPU and host memory. Each method does nothing if the tensors are already there.
+
+    The policy's weights move apart from the rest, since a push reads them while the servers take their memory back.
+    """
+
+    def offload_state(self) -> None:
+        """Offload everything but the policy's weights: optimizer state, gradients and the other models."""
+
+    def reload_state(self) -> None: ...
+
+    def offload_weights(self) -> None:
+        """Offload the policy's weights."""
+
+    def reload_weights(self) -> None: ...
 
 
 class WeightSync:
-    """Every rank makes the same calls. Without a client, as in a replay, they do nothing."""
+    """Keeps the engines' weights equal to the policy's. Every rank makes the same calls, and an error is raised on all.
 
-    def __init__(self, job: Job, client: "RolloutClient | None", report: Callable[[Event], None]) -> None:
-        """Call before the trainer loads: on shared devices, the servers must size their caches and leave first."""
-        self._job, self._client, self._report = job, client, report
-        self._is_shared, self._version = job.placement.is_shared, job.state.step
-        self._are_serving, self.replaced = True, 0
-        if self._is_shared:
-            self._wait_for_servers()
-            self._leave()
+    On shared devices only one side is in GPU memory at a time: `activate_trainer` gives the memory to the trainer, and
+    `push` or `activate_engines` gives it back. If the source of rows has no engines, every method does nothing.
 
-    def attach(self, trainer: Trainer, device: torch.device) -> None:
-        """The first push, which is verified."""
-        if not (client := self._client):
+    A method raises ServerLost if a server has died or hangs. Call `replace_lost_engines`, and then try it again.
+    """
+
+    def __init__(self, job: Job, engines: EnginePool | None) -> None:
+        """Make this before the trainer loads: servers on shared devices must size their KV caches in an empty GPU."""
+        self._job, self._engines = job, engines
+        self._is_shared = job.placement.is_shared
+        self._version = job.state.step  # The number of steps that the policy has been trained for.
+        self._engines_are_active = True  # They hold a whole set of weights, and can sample.
+        self.restarts = 0  # How often this process has replaced servers.
+        if engines and self._is_shared:
+            run_on_all_ranks(engines.wait_until_ready)
+            self._release(engines)
+
+    def attach(self, policy: Model, memory: TrainerMemory, device: torch.device) -> None:
+        """Connect the loaded trainer to the engines, give them its weights, and verify that a push works."""
+        if not (engines := self._engines):
             return
-        job, self._trainer = self._job, trainer
-        fp8 = job.config.fp8
+        job, fp8 = self._job, self._job.config.fp8
+        self._policy, self._memory = policy, memory
         self._quantized = quantized_names(job.model.architecture, fp8.rollout_skip) if fp8.rollout else frozenset()
-        self._wait_for_servers()
-        self._transport = SharedMemory(job, client, device) if self._is_shared else Broadcast(job, client)
+        run_on_all_ranks(engines.wait_until_ready)
+        self._transport: Transport = (
+            SharedMemoryTransport(job, engines, device) if self._is_shared else BroadcastTransport(job, engines)
+        )
         self._transport.connect()
         if job.resume or job.model.is_megatron or fp8.rollout or self._is_shared:
-            self._push()  # They did not load the very weights that the policy did.
-        verify_push(partial(self._ask, "each_server"), self._push)
+            self._push(engines)  # In these cases the engines do not hold the weights that the policy loaded.
+        verify_push(engines, lambda: self._push(engines))
 
     def push(self, version: int) -> None:
+        """Send the policy's weights to the engines, which tag the tokens that they then sample with `version`."""
         self._version = version
-        if self._client:
-            self._replacing_lost(self._push)
+        if self._engines:
+            self._push(self._engines)
 
-    def serving[T](self, request: Callable[[], T]) -> T:
-        """The result of a request to the coordinator, with the servers in their turn."""
+    def activate_engines(self) -> None:
+        """Make the engines ready to sample. This pushes the weights if they have been released or replaced."""
+        if self._engines and not self._engines_are_active:
+            self._push(self._engines)
 
-        def attempt() -> T:
-            if not self._are_serving:
-                self._push()
-            return run_on_all_ranks(request)
+    def activate_trainer(self) -> None:
+        """On shared devices, have the engines release their memory, and reload the trainer."""
+        if self._engines and self._is_shared:
+            if self._engines_are_active:
+                with contextlib.suppress(ServerLost):  # A lost server holds no memory. The next push replaces it.
+                    self._release(self._engines)
+            self._memory.reload_state()
+            self._memory.reload_weights()
 
-        return run_on_all_ranks(partial(self._replacing_lost, attempt))
+    def release_for_last_save(self) -> None:
+        """Free shared devices for good before a failed run saves. This works even if the coordinator has died."""
+        if self._engines and self._is_shared:
+            wait_for_rank_zero(self._engines.release_or_stop)
+            self._engines_are_active = False
 
-    def release_server_memory(self) -> None:
-        """Give the trainer its turn on shared devices. A server that is lost has left already."""
+    def replace_lost_engines(self) -> None:
+        """Start new servers in place of the lost ones. They get their weights from the next push or activation."""
+        if not (engines := self._engines):
+            return
         if self._is_shared:
-            if self._are_serving:
-                with contextlib.suppress(ServerLost):
-                    self._leave()
-            self._trainer.reload_state()
-            self._trainer.reload_weights()
-
-    def vacate(self) -> None:
-        """Free shared devices for a last save, even if the coordinator or a worker has died."""
-        if self._is_shared and (client := self._client):
-            wait_for_rank_zero(client.vacate)
-            self._are_serving = False
-
-    def _wait_for_servers(self) -> None:
-        assert self._client
-        run_on_all_ranks(self._client.wait_for_servers)
-
-    def _leave(self) -> None:
-        self._are_serving = False
-        self._ask("each_server", "release")
-
-    def _push(self) -> None:
-        self._are_serving = False  # Also if this breaks off.
-        if self._is_shared:
-            self._trainer.reload_weights()
-            run_on_all_ranks(
-                self._trainer.offload_state
-            )  # No server may take its weights back before every rank has left.
-        self._ask("each_server", "begin_update")
-        limit = self._job.config.rollout.bucket_mb * 2**20
-        self._transport.send(
-            flat_buckets(stage_tensors(self._trainer.policy.model), self._quantized, limit), self._version
-        )
-        if self._is_shared:
-            run_on_all_ranks(self._trainer.offload_weights)
-        self._ask("publish", self._version)
-        self._are_serving = True
-
-    def _replacing_lost[T](self, action: Callable[[], T]) -> T:
-        restarts = 0
-        while True:
-            try:
-                return action()
-            except ServerLost as error:
-                if (restarts := restarts + 1) > self._job.config.rollout.max_restarts:
-                    raise RunError(f"{error}\nNo more are started in this step; see rollout.max_restarts.") from error
-                self._report(Notice(f"starting another server. {error}", warning=True))
-                self._replace()
-
-    def _replace(self) -> None:
-        """After a push that broke off, the other servers may wait in its broadcast for ever, so all are replaced."""
-        if self._is_shared:
-            self._trainer.offload_state()
-            run_on_all_ranks(self._trainer.offload_weights)
-        self._ask("start_replacing", not self._are_serving)
-        self._wait_for_servers()
+            self._memory.offload_state()
+            run_on_all_ranks(self._memory.offload_weights)
+        # After a push that failed, the surviving servers may wait in its broadcast forever, so all are replaced.
+        wait_for_rank_zero(lambda: engines.restart(even_if_alive=not self._engines_are_active))
+        run_on_all_ranks(engines.wait_until_ready)
         self._transport.connect()
-        self._are_serving, self.replaced = False, self.replaced + 1
+        self._engines_are_active = False
+        self.restarts += 1
         if self._is_shared:
-            self._leave()
+            self._release(engines)
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        client = self._client
-        assert client
-        return wait_for_rank_zero(lambda: client.result(client.ask(method, *arguments)))
+    def _release(self, engines: EnginePool) -> None:
+        self._engines_are_active = False
+        wait_for_rank_zero(engines.release)
+
+    def _push(self, engines: EnginePool) -> None:
+        self._engines_are_active = False  # It stays so if the push fails.
+        if self._is_shared:
+            self._memory.reload_weights()
+            # Every rank must have made room before any server allocates its weights again.
+            run_on_all_ranks(self._memory.offload_state)
+        wait_for_rank_zero(engines.begin_update)
+        bucket_bytes = self._job.config.rollout.bucket_mb * 2**20
+        self._transport.send(flat_buckets(stage_tensors(self._policy), self._quantized, bucket_bytes), self._version)
+        if self._is_shared:
+            run_on_all_ranks(self._memory.offload_weights)  # The servers allocate their KV caches next.
+        wait_for_rank_zero(lambda: engines.end_update(self._version))
+        self._engines_are_active = True

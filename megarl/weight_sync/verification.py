@@ -1,19 +1,26 @@
-"""The check on the first weight push."""
+"""Checks at start-up that a weight push reaches every tensor of every engine."""
 
 from collections.abc import Callable
 
 from megarl.core.errors import RunError
+from megarl.engines.pool import EnginePool
+from megarl.trainer.collectives import wait_for_rank_zero
 
 
-def verify_push(each_server: Callable[[str], list[dict[str, str]]], push: Callable[[], None]) -> None:
-    """SGLang reports success for a name that it does not know, so its word is not taken.
+def verify_push(engines: EnginePool, push: Callable[[], None]) -> None:
+    """Overwrite the engines' weights with noise, and raise RunError unless `push` restores every byte.
 
-    The servers, which hold the right weights, are overwritten with noise, and a push must bring back every byte.
+    The engines must hold the policy's weights beforehand. Every rank calls this. The check is needed because SGLang
+    reports success even for a tensor whose name it does not know.
     """
-    before = each_server("checksums")
-    each_server("scramble")
+    before = wait_for_rank_zero(engines.checksums)
+    wait_for_rank_zero(engines.scramble)
     push()
-    after = each_server("checksums")
+    check_restored(before, wait_for_rank_zero(engines.checksums))
+
+
+def check_restored(before: list[dict[str, str]], after: list[dict[str, str]]) -> None:
+    """Raise RunError unless every engine has checksums, and has the same ones before and after."""
     wrong = sorted({name for old, new in zip(before, after, strict=True) for name in old if old[name] != new[name]})
     if wrong or not all(before):
         raise RunError(

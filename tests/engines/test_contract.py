@@ -35,7 +35,7 @@ from megarl.engines.sglang.server import ServerProcess, server_flags
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.envs.environment import Environment
 from megarl.rewards.scorer import open_scorer
-from megarl.weight_sync.verification import verify_push
+from megarl.weight_sync.verification import check_restored
 from tests.support import oracle
 from tests.support.tiny import EOS, make_tokenizer
 
@@ -269,15 +269,16 @@ def test_an_update_under_load_completes(harness):
 def test_a_name_that_the_server_silently_skips_is_caught(engines):
     harness = engines["sglang"]
 
-    def each_server(method):
-        return [harness.call(method)]
+    def verify(push):
+        before = harness.call("checksums")
+        harness.call("scramble")
+        push()
+        check_restored([before], [harness.call("checksums")])
 
     with pytest.raises(RunError, match=r"1 of the servers' tensors.*model\.layers\.2\.self_attn\.k_norm\.weight"):
-        verify_push(
-            each_server, lambda: harness.push(lambda name: name.replace("2.self_attn.k_norm", "2.self_attn.kn"))
-        )
+        verify(lambda: harness.push(lambda name: name.replace("2.self_attn.k_norm", "2.self_attn.kn")))
     harness.push()
-    verify_push(each_server, harness.push)
+    verify(harness.push)
 
 
 def test_a_group_finds_its_prompt_cached(engines):

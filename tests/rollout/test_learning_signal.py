@@ -21,10 +21,10 @@ from megarl.core.records import DataCursor, Notice, Problem, Sampling, StepDone
 from megarl.core.web.client import Busy
 from megarl.envs.failures import groups_or_failure
 from megarl.rewards.shaping import with_length_penalty
-from megarl.rollout.metrics import Outcome, commonest_failure, evaluation_metrics, training_metrics
+from megarl.rollout.metrics import Outcome, evaluation_metrics, most_common_failure, training_metrics
 from megarl.rollout.sources.interface import Evaluation
 from megarl.rollout.sources.replay import Replay
-from megarl.rollout.worker import summarize_for_training
+from megarl.rollout.summaries import summarize_for_training
 from megarl.tracking.charts import SECTIONS, draw
 from megarl.tracking.terminal import Terminal
 from tests.support.commands import NOISY_REWARD, megarl, write_live_config
@@ -208,10 +208,10 @@ def test_other_errors_still_end_the_rollout(error):
         run_task(Faulty)
 
 
-def test_the_commonest_failure_is_never_empty():
+def test_the_most_common_failure_is_never_empty():
     scores = [Score(1.0), Score(None, error="rare"), Score(None), Score(None)]
-    assert "no reward" in commonest_failure([Outcome.of(score, []) for score in scores])
-    assert commonest_failure([Outcome.of(Score(1.0), [])]) == ""
+    assert "no reward" in most_common_failure([Outcome.of(score, []) for score in scores])
+    assert most_common_failure([Outcome.of(Score(1.0), [])]) == ""
 
 
 def evaluate_with(evaluations, stop):

@@ -18,12 +18,18 @@ from megarl.engines.local.engine import LocalEngine
 from megarl.envs.registry import environment_class
 from megarl.launch.preflight import prepare_evaluation
 from megarl.rewards.scorer import open_scorer
-from megarl.rollout.tasks import Tasks
+from megarl.rollout.task_data import TaskData
+from megarl.rollout.tasks import task_specs
 from tests.support.commands import ROOT, megarl
 from tests.support.tiny import make_tokenizer, read_jsonl, write_jsonl
 
 CASES = ROOT / "tests/cases"
 BOS, END_OF_TEXT, IM_END, RIGHT_ANSWER, NEXT_QUESTION = 3, 0, 2, 293, 294
+
+
+def task_data(job):
+    (spec,) = task_specs(job.config)
+    return TaskData(job, spec, job.model.load_tokenizer(), job.state.ledger)
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def open_job(folder, *overrides):
     with chdir(folder):
         config = load_config(folder / "run.yaml", ["cluster.gpus_per_node=0", "reward.workers=1", *overrides])
         job = prepare_evaluation(config, None)
-        return job, Tasks(job)
+        return job, task_data(job)
 
 
 def first_episode(folder, *overrides):
@@ -51,7 +57,7 @@ def first_episode(folder, *overrides):
             kind = environment_class(config.rollout.environment)
             environment = kind(config, tasks.tokenizer, scorer, job.model.architecture.context)
             await environment.check()
-            groups = await environment.run(tasks.for_evaluation()[0], engine)
+            groups = await environment.run(tasks.for_evaluation()[0].prompt, engine)
             await environment.close()
         await engine.stop()
         return groups[0].episodes[0]
@@ -61,7 +67,7 @@ def first_episode(folder, *overrides):
 
 
 def warnings_of(tasks):
-    return [notice.text for notice in tasks.notices() if notice.warning]
+    return [notice.text for notice in tasks.notices(steps=1) if notice.warning]
 
 
 def edit_json(path, **changes):
@@ -98,7 +104,7 @@ def test_which_ids_end_a_response(case, overrides, prompt, stop_ids):
     folder = case("end-of-turn")
     write_jsonl(folder / "data.jsonl", [{"prompt": prompt, "answer": "2"}])
     _, tasks = open_job(folder, *overrides)
-    assert tasks.for_training(1)[0][0].sampling.stop_ids == tasks.for_evaluation()[0].sampling.stop_ids == stop_ids
+    assert tasks.draw(1)[0].prompt.sampling.stop_ids == tasks.for_evaluation()[0].prompt.sampling.stop_ids == stop_ids
 
 
 @pytest.mark.parametrize(
@@ -215,7 +221,7 @@ def test_a_system_prompt_in_another_tool_format_gets_a_warning(case):
     job, _ = open_job(folder := case("xml-tool-call"))
     system = 'Call <tool_call>{"name": "add", "arguments": {}}</tool_call>.'
     with chdir(folder):
-        tasks = Tasks(replace(job, config=replace(job.config, data=replace(job.config.data, system=system))))
+        tasks = task_data(replace(job, config=replace(job.config, data=replace(job.config.data, system=system))))
     (warning,) = warnings_of(tasks)
     assert "hermes" in warning and "qwen_xml" in warning
 
@@ -237,8 +243,8 @@ def test_max_problems_is_shared_among_the_sources_and_the_banner_is_true(case, f
         rows = [{"prompt": f"{name}{n}", "answer": "4", "data_source": source} for n, source in enumerate(sources)]
         write_jsonl(folder / f"{name}.jsonl", rows)
     _, tasks = open_job(folder, f"data.eval={[f'{n}.jsonl' for n in files.split()]}", f"eval.max_problems={limit}")
-    assert [task.problem.prompt for task in tasks.for_evaluation()] == expected.split()
-    assert banner in tasks.notices()[0].text
+    assert [each.prompt.problem.prompt for each in tasks.for_evaluation()] == expected.split()
+    assert banner in tasks.notices(steps=1)[0].text
 
 
 @pytest.mark.full

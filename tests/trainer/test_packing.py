@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megarl.core.records import Row
 from megarl.models.attention.tree import QueryRun, plan_blocks, tree_attention
 from megarl.models.layout import Layout
-from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.rollout.group_metadata import build_index, describe_group
 from megarl.trainer.batching.packing import plan_microbatches
 from megarl.trainer.batching.tree import build_tree
 
@@ -18,7 +18,7 @@ def layout(dp=1, pp=1, vpp=1, cp=1, tp=1):
 
 
 def index_of(groups):
-    return build_index([outline_group(rows, range(len(rows)), [0.0] * len(rows)) for rows in groups])
+    return build_index([describe_group(rows, range(len(rows)), [0.0] * len(rows)) for rows in groups])
 
 
 def random_groups(rng):

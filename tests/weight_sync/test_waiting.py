@@ -52,7 +52,7 @@ def test_a_server_may_start_more_slowly_than_the_time_limit(torchrun, tiny, tmp_
 def push_to_a_dead_server(blocks_while_connecting):
     """Returns what the sender did, in order. The group stands in for NCCL's, whose broadcast would never end."""
     from megarl.models.megatron_model import initialize_groups
-    from megarl.weight_sync.transports import Broadcast
+    from megarl.weight_sync.broadcast import BroadcastTransport
 
     initialize_groups(SimpleNamespace(tp=1, pp=1, vpp=1, cp=1, ep=1), timedelta(minutes=1))
     done, has_begun = [], threading.Event()
@@ -64,7 +64,7 @@ def push_to_a_dead_server(blocks_while_connecting):
             threading.Event().wait()
         return SimpleNamespace(is_completed=lambda: False)
 
-    def raise_if_failed(_):
+    def raise_if_failed():
         if has_begun.wait(0.01):
             raise ServerLost("An SGLang server died.")
 
@@ -73,9 +73,9 @@ def push_to_a_dead_server(blocks_while_connecting):
             done.append("gather")
             yield [], torch.zeros(4)
 
-    client = SimpleNamespace(ask=lambda *_: "reference", raise_if_failed=raise_if_failed)
-    transport = Broadcast(SimpleNamespace(on_gpu=True), client)
-    transport._name = "stage-0-1"
+    engines = SimpleNamespace(receive=lambda *_: SimpleNamespace(raise_if_failed=raise_if_failed))
+    transport = BroadcastTransport(SimpleNamespace(on_gpu=True), engines)
+    transport._group_name = "stage-0-1"
     transport._group = SimpleNamespace(broadcast=begin, abort=lambda: done.append("abort"))
     with pytest.raises(ServerLost):
         transport.send(buckets(), 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from megarl.core.records import Row
 from megarl.models.layout import Layout
-from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.rollout.group_metadata import build_index, describe_group
 from megarl.trainer.batching.packing import plan_microbatches
 from megarl.trainer.batching.tree import build_tree
 from tools.benchmarks.figures import spread
@@ -31,7 +31,7 @@ def measure_all(repeats: int) -> Iterator[str]:
 
 def _pack(groups: list[list[Row]]) -> float:
     started, rows = time.perf_counter(), [row for group in groups for row in group]
-    index = build_index([outline_group(group, range(SAMPLES), [0.0] * SAMPLES) for group in groups])
+    index = build_index([describe_group(group, range(SAMPLES), [0.0] * SAMPLES) for group in groups])
     for batches in plan_microbatches(index, np.arange(len(rows)), RANKS, 24000, share=True, pair_cost=1 / 30000):
         for batch in batches:
             build_tree([rows[number].input_ids for number in batch], share=True)

@@ -9,7 +9,7 @@ import numpy as np
 from megarl.core.records import Ints, Rollout, RolloutIndex, Row
 from megarl.planning.batch_shapes import BatchShape, GroupShape, fullest_batches, longest_row
 from megarl.planning.job import Job
-from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.rollout.group_metadata import build_index, describe_group
 from megarl.trainer.batching.packing import Plan
 
 _EMPTY_ROW = Row(np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
@@ -57,7 +57,7 @@ class Script:
                 self._batches.append(np.arange(len(rows), len(rows) + len(batch)))
                 rows += batch
             rows += [_EMPTY_ROW] * (size - (len(rows) - start))  # Mini-batches are cut by their number of rows.
-        outline = outline_group(rows, range(len(rows)), [1.0] * len(rows))
+        outline = describe_group(rows, range(len(rows)), [1.0] * len(rows))
         return Rollout(build_index([outline]), lambda numbers: [rows[number] for number in numbers]), size
 
 

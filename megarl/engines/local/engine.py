@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.core.errors import RunError
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings
 from megarl.engines.local.decoding import ATTENTION, Request, attention, decode
@@ -25,6 +27,8 @@ from megarl.platform.torch_patches import suits_onednn
 _Waiting = tuple[Request, asyncio.Future[Row]]
 
 _FEW_ROWS = 128
+# The launcher refuses such a config, so a run never gets this far.
+_CANNOT_SHARE = "The local engine cannot share devices with the trainer. Set rollout.engine=sglang."
 
 
 def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -54,6 +58,15 @@ class LocalEngine:
         self._model = await self._in_thread(self._load)
         self._tokenizer = self._settings.model.load_tokenizer() if self._settings.reads_text else None
 
+    async def restart(self, model: ModelFolder) -> None:
+        raise RunError("The local engine runs inside its worker, and cannot be replaced. Run the command again.")
+
+    async def is_lost(self) -> bool:
+        return False  # It can only end with its worker.
+
+    async def wait_until_lost(self) -> None:
+        await asyncio.Event().wait()
+
     async def stop(self) -> None:
         for _, future in self._queue:
             future.cancel()
@@ -82,8 +95,14 @@ class LocalEngine:
         await self._in_thread(self._receive, self._groups[group], specs)
         self._version = version
 
+    async def load_handles(self, handles: list[str], version: int) -> None:
+        raise RunError(_CANNOT_SHARE)
+
     async def end_update(self) -> None:
         self._busy.release()
+
+    async def release(self) -> None:
+        raise RunError(_CANNOT_SHARE)
 
     async def checksums(self) -> dict[str, str]:
         weights = self._model.named_parameters()

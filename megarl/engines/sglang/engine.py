@@ -20,15 +20,17 @@ class SglangEngine:
         self._has_weights, self._is_released = asyncio.Event(), False
         self.server: Server | None = None
 
-    async def start(self, model: ModelFolder | None = None) -> None:
-        """Called again, it replaces the server. The new one takes no request until it has been given weights."""
-        is_first, self._is_released = self.server is None, False
+    async def start(self) -> None:
+        self.server = Server(self._settings)
+        await self.server.wait_until_ready()
+        self._has_weights.set()
+
+    async def restart(self, model: ModelFolder) -> None:
+        self._is_released = False
         self._has_weights.clear()
         await self.stop()
-        self.server = Server(replace(self._settings, model=model or self._settings.model))
+        self.server = Server(replace(self._settings, model=model))
         await self.server.wait_until_ready()
-        if is_first:
-            self._has_weights.set()
 
     async def stop(self) -> None:
         if self.server:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.core.system.limits import raise_open_file_limit
@@ -39,7 +40,7 @@ CHECKS = (
     Check("Triton cache", resources.triton_cache, lambda n: n.gpu_trainer),
     Check("Hugging Face cache", resources.hugging_face_cache, lambda n: True),
     Check("memory limit", resources.memory_limit, lambda n: n.shared_gpus),
-    Check("shared memory", resources.shared_memory, lambda n: n.gpu or not n.config.rollout.replay),
+    Check("shared memory", resources.shared_memory, lambda n: n.gpu or needs_engines(n.config)),
     Check("locked memory", resources.locked_memory, lambda n: n.gpu and n.config.cluster.nodes > 1),
     Check("open files", resources.open_files, lambda n: n.sglang),
     Check("processes", resources.processes, lambda n: n.gpu),
@@ -77,7 +78,7 @@ def prepare_process(config: Config) -> list[str]:
     raise_open_file_limit()
     cluster = config.cluster
     may_have_gpus = cluster.gpus_per_node != 0 and (cluster.address or has_gpu_driver())
-    if not may_have_gpus or not cluster.colocate or config.rollout.replay:
+    if not may_have_gpus or not cluster.colocate or not needs_engines(config):
         return []
     os.environ[SHARED_GPUS_VARIABLE] = "1"
     return [

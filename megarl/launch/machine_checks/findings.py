@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.planning.hardware import Machine, server_concurrency
 from megarl.planning.server_sizing import server_load
@@ -42,7 +43,7 @@ class RunNeeds:
     def sglang(self) -> bool:
         """Whether the run starts SGLang servers."""
         rollout = self.config.rollout
-        return not rollout.replay and rollout.engine in (("sglang", "auto") if self.gpu else ("sglang",))
+        return needs_engines(self.config) and rollout.engine in (("sglang", "auto") if self.gpu else ("sglang",))
 
     @property
     def gpu_servers(self) -> bool:

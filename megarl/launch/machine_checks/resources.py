@@ -9,6 +9,7 @@ import socket
 import tempfile
 from pathlib import Path
 
+from megarl.config.row_sources import row_source
 from megarl.core.files import user_path
 from megarl.core.system.limits import cgroup_task_limit, open_file_limit
 from megarl.engines.sglang.environment import build_environment
@@ -65,7 +66,7 @@ def hugging_face_cache(needs: RunNeeds) -> Finding:
         for given in (config.data.train, config.data.eval)
         for s in ([given] if isinstance(given, str) else given or [])
     ]
-    if not config.rollout.replay and any(source.startswith("hf://") for source in sources):
+    if row_source(config).reads_data and any(source.startswith("hf://") for source in sources):
         folder = os.environ.get("HF_DATASETS_CACHE", f"{constants.HF_HOME}/datasets")
         if (data := _writable({variable("HF_DATASETS_CACHE"): folder})).fix:
             return data

@@ -1,22 +1,115 @@
-"""Training on saved rollouts. Needs neither Ray nor an engine."""
+"""The source that reads saved rollouts: step N trains on file N. It needs neither Ray nor an engine."""
 
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError, missing_path
 from megarl.core.files import atomic_write, by_step, step_name, user_path
 from megarl.core.records import DataCursor, Rollout, Row
 from megarl.models.architecture import Architecture
-from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.planning.job import Job
+from megarl.rollout.group_metadata import GroupMetadata, build_index, describe_group
 from megarl.rollout.metrics import Outcome, training_metrics
 from megarl.rollout.saved import SavedRow, parse_line
-from megarl.rollout.sources.interface import Evaluation, SourceInfo
+from megarl.rollout.sources.interface import Evaluation, OfflineSource, SourceInfo
 
 
-def replay_files(config: Config) -> dict[int, Path]:
-    """The file of each step of the run."""
+class Replay:
+    """Trains on the files in `rollout.replay`, whole and in order, with their stored rewards."""
+
+    engines = None
+
+    def __init__(self, config: Config, model: Architecture, cursor: DataCursor, copy_to: Path | None = None) -> None:
+        """`cursor` is passed on unchanged, since no prompt is drawn. Each file is copied to `copy_to` as it is used."""
+        self._config, self._model, self._cursor, self._copy_to = config, model, cursor, copy_to
+        self._files = _replay_files(config)
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        own_rollouts = user_path(config.run.dir).resolve() / "rollouts"
+        if _replay_files(config)[1].parent.resolve() == own_rollouts:
+            raise UserError("rollout.replay is this run.dir's own rollouts. Replay them into a new run.dir.")
+
+    @classmethod
+    def check_rows(cls, config: Config, model: Architecture) -> None:
+        cls(config, model, DataCursor()).next(1)
+
+    @classmethod
+    def for_rank(cls, job: Job, rank: int) -> Self:
+        copy_to = job.folder.rollouts if job.config.run.save_rollouts and rank == 0 else None
+        return cls(job.config, job.model.architecture, job.state.ledger, copy_to)
+
+    def open(self) -> SourceInfo:
+        return SourceInfo(len(self._files), [])
+
+    def evaluate(self, step: int) -> Evaluation:
+        raise UserError("rollout.replay starts no engine, so nothing can be evaluated.")
+
+    def next(self, step: int) -> Rollout:
+        """Check and index the step's file. Only one group's tokens are in memory at a time."""
+        file = _RolloutFile(self._files[step], self._model, self._config.reward.correct_at)
+        rows_by_group: dict[int, list[int]] = {}
+        has_logprobs = True
+        for number, saved in enumerate(file.read(range(len(file)))):
+            rows_by_group.setdefault(saved.group, []).append(number)
+            has_logprobs &= saved.row.logprobs is not None
+        if not has_logprobs:
+            self._refuse_if_logprobs_are_needed(file.path)
+
+        groups = [_summarize(list(file.read(numbers)), file.path) for numbers in rows_by_group.values()]
+        index = build_index([metadata for metadata, _ in groups], list(rows_by_group.values()))
+        metrics = training_metrics([outcome for _, outcomes in groups for outcome in outcomes])
+        if self._copy_to:
+            file.copy_to(self._copy_to)
+        return Rollout(index, file.fetch, has_logprobs, self._cursor, metrics)
+
+    def _refuse_if_logprobs_are_needed(self, path: Path) -> None:
+        if self._config.algorithm.old_logprobs == "sampler":
+            raise UserError(f"{path} has rows without `logprobs`. Set algorithm.old_logprobs=trainer.")
+        if self._config.correction != "none":
+            raise UserError(f"{path} has rows without `logprobs`. Set algorithm.correction=none.")
+
+
+SOURCE: type[OfflineSource] = Replay
+
+
+class _RolloutFile:
+    """Reads the rows of a saved rollout by number. It keeps only each row's line number and byte offset."""
+
+    def __init__(self, path: Path, model: Architecture, correct_at: float) -> None:
+        self.path, self._model, self._correct_at = path, model, correct_at
+        self._lines: list[tuple[int, int]] = []
+        offset = 0
+        with path.open("rb") as file:
+            for line_number, line in enumerate(file, 1):
+                if line.strip():
+                    self._lines.append((line_number, offset))
+                offset += len(line)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def read(self, numbers: Iterable[int]) -> Iterator[SavedRow]:
+        with self.path.open("rb") as file:
+            for number in numbers:
+                line_number, offset = self._lines[number]
+                file.seek(offset)
+                yield parse_line(file.readline(), f"{self.path}, line {line_number}", self._model, self._correct_at)
+
+    def fetch(self, numbers: Iterable[int]) -> list[Row]:
+        return [saved.row for saved in self.read(numbers)]
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        with self.path.open(encoding="utf-8") as original, atomic_write(folder / self.path.name) as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def _replay_files(config: Config) -> dict[int, Path]:
+    """Return the file of each of the run's steps. `rollout.replay` is a folder of them, or the run that saved them."""
     folder = user_path(config.rollout.replay)
     if not folder.exists():
         raise missing_path("rollout.replay", folder)
@@ -29,74 +122,20 @@ def replay_files(config: Config) -> dict[int, Path]:
     return {step: files[step] for step in range(1, steps + 1)}
 
 
-class Replay:
-    def __init__(self, config: Config, model: Architecture, ledger: DataCursor, copy_to: Path | None = None) -> None:
-        self._copy_to = copy_to
-        self._config, self._model, self._ledger = config, model, ledger
-        self._files = replay_files(config)
-
-    def open(self) -> SourceInfo:
-        return SourceInfo(len(self._files), [])
-
-    def evaluate(self, step: int) -> Evaluation:
-        raise UserError("rollout.replay starts no engine, so nothing can be evaluated.")
-
-    def next(self, step: int) -> Rollout:
-        """Holds one group's tokens at a time, and remembers where each row is in the file."""
-        path = self._files[step]
-        lines, members = list(_line_starts(path)), dict[int, list[int]]()
-
-        def read(numbers: Iterable[int]) -> Iterator[SavedRow]:
-            with path.open("rb") as file:
-                for line, offset in (lines[number] for number in numbers):
-                    file.seek(offset)
-                    yield parse_line(
-                        file.readline(), f"{path}, line {line}", self._model, self._config.reward.correct_at
-                    )
-
-        has_logprobs = True
-        for number, saved in enumerate(read(range(len(lines)))):
-            members.setdefault(saved.group, []).append(number)
-            has_logprobs &= saved.row.logprobs is not None
-        if not has_logprobs and self._config.algorithm.old_logprobs == "sampler":
-            raise UserError(f"{path} has rows without `logprobs`. Set algorithm.old_logprobs=trainer.")
-        if not has_logprobs and self._config.correction != "none":
-            raise UserError(f"{path} has rows without `logprobs`. Set algorithm.correction=none.")
-
-        outlines, outcomes = [], []
-        for numbers in members.values():
-            group = list(read(numbers))
-            episodes = _episodes(group, path)
-            for rows in episodes:
-                first = group[rows[0]]
-                outcomes.append(
-                    Outcome.of(first.score, [group[n].row for n in rows], kind=first.kind, answer=first.answer)
-                )
-            episode_of = {n: episode for episode, rows in enumerate(episodes) for n in rows}
-            rewards = [saved.score.reward or 0.0 for saved in group]
-            outlines.append(outline_group([s.row for s in group], [episode_of[n] for n in range(len(group))], rewards))
-
-        def fetch(numbers: Iterable[int]) -> list[Row]:
-            return [saved.row for saved in read(numbers)]
-
-        if self._copy_to:
-            self._copy_to.mkdir(exist_ok=True)
-            with path.open(encoding="utf-8") as saved_file, atomic_write(self._copy_to / path.name) as copy:
-                shutil.copyfileobj(saved_file, copy)
-        index = build_index(outlines, list(members.values()))
-        return Rollout(index, fetch, has_logprobs, self._ledger, training_metrics(outcomes))
+def _summarize(group: list[SavedRow], path: Path) -> tuple[GroupMetadata, list[Outcome]]:
+    """Return a group's metadata, and the outcome of each of its episodes."""
+    episodes = _rows_by_episode(group, path)
+    outcomes = []
+    for numbers in episodes:
+        first = group[numbers[0]]
+        outcomes.append(Outcome.of(first.score, [group[n].row for n in numbers], kind=first.kind, answer=first.answer))
+    episode_of = {number: episode for episode, numbers in enumerate(episodes) for number in numbers}
+    rewards = [saved.score.reward or 0.0 for saved in group]
+    return describe_group([saved.row for saved in group], [episode_of[n] for n in range(len(group))], rewards), outcomes
 
 
-def _line_starts(path: Path) -> Iterator[tuple[int, int]]:
-    offset = 0
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield number, offset
-            offset += len(line)
-
-
-def _episodes(group: list[SavedRow], path: Path) -> list[list[int]]:
+def _rows_by_episode(group: list[SavedRow], path: Path) -> list[list[int]]:
+    """Return the row numbers of each episode in a group. A row that names no episode is one by itself."""
     episodes: dict[object, list[int]] = {}
     for number, saved in enumerate(group):
         rows = episodes.setdefault(object() if saved.episode is None else saved.episode, [])

@@ -1,0 +1,83 @@
+"""A trainer rank's `EnginePool`. Each call goes to the coordinator, which passes it on to every worker's engine."""
+
+from typing import TYPE_CHECKING
+
+import ray
+
+from megarl.core.records import GroupAddress, TensorSpec
+from megarl.core.system.stop import StopRequest
+from megarl.engines.pool import PendingCall
+from megarl.rollout.ray_calls import ray_result
+
+if TYPE_CHECKING:
+    from megarl.rollout.coordinator import CoordinatorHandle
+    from megarl.rollout.worker import WorkerHandle
+
+
+class RayEnginePool:
+    """Implements `EnginePool`, which documents each method."""
+
+    def __init__(self, coordinator: "CoordinatorHandle", stop: StopRequest) -> None:
+        self._coordinator, self._stop = coordinator, stop
+        self._workers: list[WorkerHandle] = []
+
+    def find_workers(self) -> None:
+        """Get the workers' handles now, since `release_or_stop` needs them after the coordinator may have died."""
+        self._workers = ray_result(self._coordinator.workers.remote())
+
+    def wait_until_ready(self) -> None:
+        result_unless_stopped(self._coordinator.wait_for_engines.remote(), self._coordinator, self._stop)
+
+    def join_group(self, address: GroupAddress) -> PendingCall:
+        return _PendingRayCall(self._coordinator.join_group.remote(address))
+
+    def begin_update(self) -> None:
+        ray_result(self._coordinator.begin_update.remote())
+
+    def receive(self, group: str, specs: list[TensorSpec], version: int) -> PendingCall:
+        return _PendingRayCall(self._coordinator.receive.remote(group, specs, version))
+
+    def load_handles(self, handles: list[list[str]], version: int) -> None:
+        ray_result(self._coordinator.load_handles.remote(handles, version))
+
+    def end_update(self, version: int) -> None:
+        ray_result(self._coordinator.end_update.remote(version))
+
+    def checksums(self) -> list[dict[str, str]]:
+        return ray_result(self._coordinator.checksums.remote())
+
+    def scramble(self) -> None:
+        ray_result(self._coordinator.scramble.remote())
+
+    def release(self) -> None:
+        ray_result(self._coordinator.release.remote())
+
+    def release_or_stop(self) -> None:
+        # Errors are ignored: a dead worker's server has ended with it, and so holds no memory.
+        calls = [worker.release_or_stop.remote() for worker in self._workers]
+        ray.wait(calls, num_returns=len(calls))
+
+    def restart(self, even_if_alive: bool) -> None:
+        ray_result(self._coordinator.restart_engines.remote(even_if_alive))
+
+
+def result_unless_stopped[T](call: "ray.ObjectRef[T]", coordinator: "CoordinatorHandle", stop: StopRequest) -> T:
+    """Wait for a long call to the coordinator, or raise Preempted if a stop signal arrives first."""
+    while not ray.wait([call], timeout=0.2)[0] and not stop.is_set:
+        pass
+    if stop.is_set:
+        coordinator.abandon.remote()  # This wakes the ranks that the signal did not reach.
+    stop.check()
+    return ray_result(call)
+
+
+class _PendingRayCall:
+    def __init__(self, call: "ray.ObjectRef[None]") -> None:
+        self._call = call
+
+    def wait(self) -> None:
+        ray_result(self._call)
+
+    def raise_if_failed(self) -> None:
+        if ray.wait([self._call], timeout=0.01)[0]:
+            self.wait()

@@ -1,0 +1,63 @@
+"""Makes a worker's engine from the job's settings."""
+
+import math
+from collections.abc import Sequence
+
+from megarl.core.seeds import derive_seed
+from megarl.engines.interface import Engine, EngineSettings
+from megarl.engines.ports import free_ports
+from megarl.envs.environment import Environment
+from megarl.models.block_fp8 import server_quantization
+from megarl.planning.job import Job
+from megarl.planning.server_sizing import server_load
+
+
+def engine_gpus(job: Job, number: int) -> tuple[str, ...]:
+    """Return the GPUs of engine `number`, as entries of CUDA_VISIBLE_DEVICES."""
+    slot = job.placement.servers[number]
+    return job.machines[slot.node].gpus[slot.device : slot.device + job.placement.server_tp]
+
+
+def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) -> EngineSettings:
+    """Return the settings of engine `number`, with ports that are free now."""
+    rollout, fp8 = job.config.rollout, job.config.fp8
+    http_port, nccl_port = free_ports(2, lane=number)
+    return EngineSettings(
+        model=job.model,
+        dtype=job.dtype,
+        gpus=engine_gpus(job, number),
+        threads=job.threads(math.ceil(rollout.server_count / len(job.machines)) * rollout.tp),
+        max_length=max_length,
+        concurrency=job.concurrency,
+        deterministic=job.deterministic,
+        seed=derive_seed(job.config.run.seed, "server", number, job.state.step),
+        log=job.folder.log(f"sglang-{number}"),
+        ports=(http_port, nccl_port),
+        start_seconds=rollout.start_minutes * 60,
+        server_args=rollout.server_args,
+        reads_text=reads_text,
+        tp=rollout.tp,
+        is_shared=job.placement.is_shared,
+        quantization=server_quantization(job.model.architecture, fp8.rollout_skip) if fp8.rollout else None,
+        hang_seconds=rollout.hang_minutes * 60,
+        gpu_bytes=job.machines[0].gpu_bytes,
+        load=server_load(job.config, len(job.placement.servers), job.concurrency, bool(job.placement.ranks)),
+    )
+
+
+def make_engine(job: Job, settings: EngineSettings, environments: Sequence[Environment]) -> Engine:
+    """Return the engine that `rollout.engine` selects, not yet started."""
+    # Each engine is imported only if it is used: the local one imports torch, which an SGLang worker never loads.
+    if job.engine == "sglang":
+        from megarl.engines.sglang.engine import SglangEngine
+
+        return SglangEngine(settings)
+
+    from megarl.engines.local.engine import LocalEngine
+
+    # Rounding depends on which requests share a batch. For a repeatable multi-turn run, each batch therefore waits
+    # for the rewards and tools that may lead to further requests.
+    has_turns = any(environment.has_turns for environment in environments)
+    if job.deterministic and has_turns and not job.config.rollout.max_staleness:
+        return LocalEngine(settings, lambda: any(environment.is_waiting() for environment in environments))
+    return LocalEngine(settings)

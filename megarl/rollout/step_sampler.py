@@ -1,0 +1,152 @@
+"""The coordinator's sampling: it sends prompts to the workers, and joins the groups that come back into a rollout.
+
+It works from summaries and object-store references. Tokens reach it in two cases: `GroupMetadata` holds each group's
+common prompt, and it fetches the groups that it writes to the run's folder (all of them with `run.save_rollouts`).
+"""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+import ray
+
+from megarl.core.errors import RunError
+from megarl.core.files import atomic_write, explain_write_error
+from megarl.core.records import DataCursor, Group, Metrics, RolloutIndex
+from megarl.core.seeds import seeded_order
+from megarl.planning.job import Job
+from megarl.rollout.group_metadata import build_index
+from megarl.rollout.metrics import Outcome, evaluation_metrics, most_common_failure, training_metrics
+from megarl.rollout.mixture import TaskMixture
+from megarl.rollout.saved import group_lines
+from megarl.rollout.sources.interface import Evaluation
+from megarl.rollout.summaries import GroupSummary
+from megarl.rollout.tasks import Assignment
+from megarl.rollout.worker import WorkerHandle
+from megarl.tracking.samples import write_samples
+
+
+@dataclass(frozen=True)
+class StoredRollout:
+    """A `Rollout` as the coordinator sends it to the ranks, with its rows still in Ray's object store."""
+
+    index: RolloutIndex
+    groups: "list[ray.ObjectRef[Group]]"  # By the index's group number.
+    cursor: DataCursor
+    metrics: Metrics
+    failure: str
+
+
+@dataclass
+class _SampledStep:
+    assignments: list[Assignment] = field(default_factory=list)
+    sampled: list[GroupSummary] = field(default_factory=list)
+    trained: list[GroupSummary] = field(default_factory=list)  # The sampled groups that are kept for training.
+
+
+class StepSampler:
+    """Samples training steps, possibly ahead of the trainer, and evaluations."""
+
+    def __init__(self, job: Job, mixture: TaskMixture, workers: list[WorkerHandle]) -> None:
+        self._job, self._mixture, self._workers = job, mixture, workers
+        self._in_flight: dict[int, asyncio.Future[_SampledStep]] = {}  # By step.
+        self._next_step = job.state.step + 1
+
+    def sample_ahead(self, version: int) -> None:
+        """Start sampling every step that weights of `version` are recent enough for.
+
+        Step n trains the weights of version n - 1, and its tokens may be `rollout.max_staleness` versions older.
+        """
+        last_step = min(version + 1 + self._job.config.rollout.max_staleness, self._mixture.steps)
+        while self._next_step <= last_step:
+            self._in_flight[self._next_step] = asyncio.ensure_future(self._sample_step())
+            self._next_step += 1
+
+    async def rollout(self, step: int) -> StoredRollout:
+        """Wait for a step that `sample_ahead` has started, write its samples, and return its rollout."""
+        config = self._job.config
+        done = await self._in_flight.pop(step)
+        # The run's state stores a single cursor. The prompts of later steps stay pending in it.
+        (cursor,) = self._mixture.mark_trained(done.assignments)
+        trained = done.trained
+        if config.rollout.shuffle_groups:
+            trained = [trained[n] for n in seeded_order(len(trained), config.run.seed, "groups", step)]
+        groups = [summary.stored for summary in trained]
+        await self._save(step, done.sampled, groups)
+        index = build_index([summary.metadata for summary in trained if summary.metadata])
+        metrics = await self._metrics(step, done.sampled, trained)
+        return StoredRollout(index, groups, cursor, metrics, most_common_failure(_outcomes(done.sampled)))
+
+    async def evaluate(self) -> Evaluation:
+        """Sample the held-out problems, and return their metrics."""
+        outcomes = _outcomes(await self._sample_groups(self._mixture.held_out()))
+        has_scores = any(outcome.score.reward is not None for outcome in outcomes if not outcome.kind)
+        return Evaluation(evaluation_metrics(outcomes), most_common_failure(outcomes), has_scores)
+
+    async def held_out_groups(self) -> "list[list[ray.ObjectRef[Group]]]":
+        """Sample the held-out problems, and return references to the groups of each."""
+        by_prompt = await self._dispatch(self._mixture.held_out())
+        return [[summary.stored for summary in groups] for groups in by_prompt]
+
+    async def _sample_step(self) -> _SampledStep:
+        """Sample one step. Dynamic sampling draws a new prompt for each group that is not informative."""
+        rollout, step = self._job.config.rollout, _SampledStep()
+        for _ in range(1 + rollout.dynamic_rounds):
+            assignments = self._mixture.draw(rollout.prompts - len(step.trained))
+            summaries = await self._sample_groups(assignments)
+            step.assignments += assignments
+            step.sampled += summaries
+            step.trained += [s for s in summaries if s.metadata and (s.is_informative or not rollout.dynamic_rounds)]
+            if len(step.trained) >= rollout.prompts:
+                break
+        return step
+
+    async def _sample_groups(self, assignments: list[Assignment]) -> list[GroupSummary]:
+        """Return every prompt's primary group, and then the follow-up groups, such as critiques."""
+        by_prompt = await self._dispatch(assignments)
+        return [groups[0] for groups in by_prompt] + [group for groups in by_prompt for group in groups[1:]]
+
+    async def _dispatch(self, assignments: list[Assignment]) -> list[list[GroupSummary]]:
+        """Send the prompts to the workers round-robin, and return the groups of each prompt, in the prompts' order.
+
+        All samples of a prompt stay on one engine, so that they share its KV cache.
+        """
+        count = len(self._workers)
+        calls = (worker.run.remote(assignments[n::count]) for n, worker in enumerate(self._workers))
+        by_worker = await asyncio.gather(*calls)
+        return [by_worker[n % count][n // count] for n in range(len(assignments))]
+
+    async def _metrics(self, step: int, sampled: list[GroupSummary], trained: list[GroupSummary]) -> Metrics:
+        rollout = self._job.config.rollout
+        metrics = training_metrics(_outcomes(sampled)) | {"data/overlong": self._mixture.overlong}
+        busy_seconds = await asyncio.gather(*(worker.pop_busy_seconds.remote() for worker in self._workers))
+        metrics["time/generating"] = max(busy_seconds)
+        for name in dict.fromkeys(name for summary in sampled for name in summary.counts):
+            metrics[f"env/{name}"] = sum(summary.counts.get(name, 0) for summary in sampled)
+        if rollout.dynamic_rounds:
+            metrics["rollout/replaced"] = len(sampled) - len(trained)
+        if rollout.max_staleness and (versions := sum((summary.versions for summary in trained), Counter[int]())):
+            mean = sum(version * tokens for version, tokens in versions.items()) / versions.total()
+            metrics |= {"rollout/staleness": step - 1 - mean, "rollout/max_staleness": step - 1 - min(versions)}
+        return metrics
+
+    async def _save(self, step: int, sampled: list[GroupSummary], trained: "list[ray.ObjectRef[Group]]") -> None:
+        """Write the first group of each kind to samples/ and, with `run.save_rollouts`, the trained to rollouts/."""
+        folder = self._job.folder
+        firsts = {summary.outcomes[0].kind: summary.stored for summary in reversed(sampled) if summary.outcomes}
+        try:
+            write_samples(folder.samples / folder.rollout(step).name, await asyncio.gather(*reversed(firsts.values())))
+            if self._job.config.run.save_rollouts:
+                folder.rollouts.mkdir(exist_ok=True)
+                with atomic_write(folder.rollout(step)) as file:
+                    episodes = 0
+                    for number, reference in enumerate(trained):
+                        group = await reference
+                        file.writelines(group_lines(group, number, episodes, step - 1))
+                        episodes += len(group.scored)
+        except OSError as error:
+            raise RunError(explain_write_error(folder.path, error)) from error
+
+
+def _outcomes(summaries: list[GroupSummary]) -> list[Outcome]:
+    return [outcome for summary in summaries for outcome in summary.outcomes]

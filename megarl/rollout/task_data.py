@@ -1,0 +1,149 @@
+"""One task's data, as the coordinator holds it: the tokenized prompts, their order, and how each is sampled."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+from typing import Any
+
+from megarl.core.errors import UserError
+from megarl.core.records import DataCursor, Notice, Sampling, Task
+from megarl.core.seeds import derive_seed
+from megarl.data.chat_template import reasoning_markers
+from megarl.data.prompts import PromptSet, load_prompts
+from megarl.data.reading.readers import Source, data_sources
+from megarl.data.stream import PromptStream
+from megarl.envs.preview import Prompted
+from megarl.planning.job import Job
+from megarl.rollout import data_checks
+from megarl.rollout.prompt_checks import check_prompts
+from megarl.rollout.stop_tokens import StopTokens
+from megarl.rollout.tasks import Assignment, TaskSpec
+
+
+class TaskData:
+    """Loads a task's training and held-out problems, and turns them into prompts for the workers."""
+
+    def __init__(self, job: Job, spec: TaskSpec, tokenizer: Any, cursor: DataCursor) -> None:
+        self._job, self.spec, self.tokenizer = job, spec, tokenizer
+        config, rollout, run = spec.config, spec.config.rollout, spec.config.run
+        self._stops, reasoning = StopTokens(config, job.model, tokenizer), reasoning_markers(config.reward, tokenizer)
+        self._max_prompt_tokens = limit = config.data.max_prompt_tokens or job.model.architecture.context - 1
+
+        def load(sources: list[Source]) -> PromptSet:
+            prompts = load_prompts(sources, config.data, tokenizer, limit, not config.reward.path, reasoning)
+            _check_vocabulary(prompts, job)
+            return prompts
+
+        self.train = load(data_sources("data.train", config.data.train))
+        self.held_out = load(data_sources("data.eval", config.data.eval))
+        self._evaluated = _evaluated_problems(self.held_out, config.eval.max_problems)
+        self._warnings = check_prompts(config, job.model, tokenizer, [self.train, self.held_out])
+        self._sampling = Sampling(
+            rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stop_strings=tuple(rollout.stop)
+        )
+        epochs = run.epochs or (None if run.steps else 1)
+        multiple = rollout.prompts if config.data.drop_last and self.train else 1
+        self._stream = PromptStream(len(self.train) or 1, run.seed, config.data.shuffle, epochs, cursor, multiple)
+        self.drawn = cursor.issued - len(cursor.pending)  # Since the run began. Pending prompts are drawn again.
+
+    @property
+    def remaining(self) -> float:
+        """The number of training prompts left to draw. It is infinite if the data repeats until `run.steps`."""
+        return self._stream.remaining
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(ids) for ids in [*self.train.ids, *self.held_out.ids])
+
+    def draw(self, count: int, first_index: int = 0) -> list[Assignment]:
+        """Return the next `count` training prompts, whose places in the step count from `first_index`."""
+        assignments, samples = [], self.spec.config.rollout.samples
+        for index, position in enumerate(self._stream.issue(count), first_index):
+            number = self._stream.problem_at(position)
+            prompt = self._prompt(self.train, number, index, samples, self._sampling, self._seed("train", position))
+            assignments.append(Assignment(self.spec.name, prompt, position))
+        self.drawn += len(assignments)
+        return assignments
+
+    def mark_trained(self, assignments: Sequence[Assignment]) -> DataCursor:
+        """Record that this task's prompts among `assignments` have been trained on, and return the cursor."""
+        own = [each.position for each in assignments if each.task_name == self.spec.name and each.position is not None]
+        return self._stream.settle(own)
+
+    def for_evaluation(self, first_index: int = 0) -> list[Assignment]:
+        """Return the held-out prompts. Their seeds never change, so two evaluations differ only by the weights."""
+        config, sampling = self.spec.config.eval, self._sampling
+        if config.temperature is not None:
+            sampling = replace(sampling, temperature=config.temperature)
+        prompts = [
+            self._prompt(self.held_out, number, index, config.samples, sampling, self._seed("eval", number))
+            for index, number in enumerate(self._evaluated, first_index)
+        ]
+        return [Assignment(self.spec.name, replace(prompt, is_training=False)) for prompt in prompts]
+
+    def notices(self, steps: int) -> list[Notice]:
+        """Return the number of problems and steps, and warnings about rows that were skipped, dropped or cut."""
+        config = self.spec.config
+        counts = [f"{len(self.train)} training"] if self.train else []
+        if len(self._evaluated) < len(self.held_out):
+            counts.append(f"{len(self._evaluated)} of {len(self.held_out)} held-out")
+        elif self.held_out:
+            counts.append(f"{len(self.held_out)} held-out")
+        warnings = list(self._warnings)
+        if skipped := [*self.train.skipped, *self.held_out.skipped]:
+            warnings.append(f"{len(skipped)} rows were skipped; {skipped[0]}")
+        if self.train and config.rollout.samples == 1 and config.algorithm.compares_samples:
+            warnings.append("with rollout.samples=1 every advantage is 0, so rewards teach nothing")
+        limit, verb = self._max_prompt_tokens, "dropped" if config.data.overlong == "drop" else "cut"
+        for name, prompts in (("training", self.train), ("held-out", self.held_out)):
+            if prompts.overlong:
+                warnings.append(f"{prompts.overlong} {name} prompts are longer than {limit} tokens and were {verb}")
+        summary = Notice(f"{' and '.join(counts)} problems, {steps} steps")
+        return [summary, *(Notice(text, warning=True) for text in warnings)]
+
+    def sample_rows(self) -> list[Prompted]:
+        """Return evenly spaced rows of every file, for the checks that need the environment and the reward."""
+        return data_checks.sample_rows([self.train, self.held_out])
+
+    def check_files(self) -> list[Notice]:
+        """Return warnings about unused fields, ambiguous answers, and held-out problems that are also trained on."""
+        config, train, held_out = self.spec.config, self.train, self.held_out
+        unused_fields = train.unused_fields | held_out.unused_fields
+        return [
+            *data_checks.check_files(config, [train.problems, held_out.problems], unused_fields),
+            *data_checks.check_overlap(config, train.problems, held_out.problems),
+        ]
+
+    def _seed(self, split: str, number: int) -> int | None:
+        if not self._job.deterministic:
+            return None
+        return derive_seed(self.spec.config.run.seed, f"{self.spec.name}/{split}" if self.spec.name else split, number)
+
+    def _prompt(
+        self, prompts: PromptSet, number: int, index: int, samples: int, sampling: Sampling, seed: int | None
+    ) -> Task:
+        problem, ids = prompts.problems[number], prompts.ids[number]
+        max_new_tokens = min(sampling.max_new_tokens, self._job.model.architecture.context - len(ids))
+        sampling = replace(sampling, max_new_tokens=max_new_tokens, stop_ids=self._stops.for_prompt(problem, ids))
+        return Task(problem, ids, index, samples, sampling, seed)
+
+
+def _evaluated_problems(held_out: PromptSet, limit: int | None) -> list[int]:
+    """Divide `eval.max_problems` evenly among the sources. Each gives its first problems, and at least one."""
+    if limit is None:
+        return list(range(len(held_out)))
+    sources: dict[tuple[int, str], list[int]] = {}
+    for file, numbers in enumerate(held_out.files):
+        for number in numbers:
+            sources.setdefault((file, held_out.problems[number].source), []).append(number)
+    interleaved = [number for number in chain.from_iterable(zip_longest(*sources.values())) if number is not None]
+    return sorted(interleaved[: max(limit, len(sources))])
+
+
+def _check_vocabulary(prompts: PromptSet, job: Job) -> None:
+    """Refuse a token id beyond the embedding table, which would kill an SGLang server."""
+    largest, size = max((ids.max() for ids in prompts.ids), default=0), job.model.architecture.vocabulary
+    if largest >= size:
+        raise UserError(
+            f"model.path: the tokenizer gives id {largest}, but vocab_size is {size}. Is it the model's own?"
+        )
