@@ -33,7 +33,10 @@ def convert(
         bool, typer.Option("--verify", help="Check that both formats give the same logits. Loads the model in float32.")
     ] = False,
 ) -> None:
-    """Convert a checkpoint between Hugging Face and Megatron format, in one process with no GPU."""
+    """Convert a model between Hugging Face and Megatron format.
+
+    It runs in one process, and needs no GPU.
+    """
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another folder.")
     folder = open_model(source, "SRC")

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import numpy as np
 import typer
 
 from megarl.config.load import load_any_config
@@ -23,7 +24,7 @@ from megarl.tracking.logs import output_to_stderr
 if TYPE_CHECKING:
     from megarl.launch.data_check import FileReport
 
-_QUANTILES = {"least": 0, "median": 0.5, "99%": 0.99, "most": 1}
+_QUANTILES = {"min": 0, "median": 0.5, "99%": 0.99, "max": 1}
 
 data = typer.Typer(no_args_is_help=True, help="Check, build and index data files.", rich_markup_mode=None)
 
@@ -45,7 +46,7 @@ def check(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the row counts and first examples as JSON.")] = False,
 ) -> None:
-    """Show how a data file is read, and warn of problems that would affect training on it."""
+    """Show how a data file is read, and warn of problems in it."""
     from megarl.launch.data_check import check_data
 
     if file is None and conf is None:
@@ -77,8 +78,8 @@ def _print_report(report: "FileReport", config: Config) -> None:
         prompts.add(hash(text))
         pairs.add(hash((text, _as_text(problem.answer))))
     print(f"{len(characters)} rows, {len(report.skipped)} skipped", *map(printable, report.skipped[:10]), sep="\n  ")
-    lengths = sorted(report.token_counts or characters)
-    quantiles = ", ".join(f"{name} {lengths[int(share * (len(lengths) - 1))]}" for name, share in _QUANTILES.items())
+    lengths = report.token_counts or characters
+    quantiles = ", ".join(f"{name} {np.quantile(lengths, q, method='lower')}" for name, q in _QUANTILES.items())
     print(f"{'tokens' if report.token_counts else 'characters'} in a prompt: {quantiles}")
     repeats, with_new_answer = len(characters) - len(prompts), len(pairs) - len(prompts)
     print(f"{repeats} rows repeat an earlier prompt, {with_new_answer} of them with a new answer")
@@ -93,7 +94,7 @@ def prepare(
         Literal["acpo", "rise-math", "rise-deepmath", "asearcher", "xquad"],
         typer.Argument(help="The data set to build."),
     ],
-    folder: Annotated[Path, typer.Argument(help="The folder to write the files to.")],
+    folder: Annotated[Path, typer.Argument(help="The folder that gets the files.")],
     source: Annotated[
         list[str] | None,
         typer.Option(metavar="[FILE=]PATH", help="Use a local copy instead of a download, such as train=orz.json."),
@@ -102,7 +103,10 @@ def prepare(
         int | None, typer.Option(min=1, help="The most rows to write. Only for asearcher and xquad.")
     ] = None,
 ) -> None:
-    """Build a recipe's data files. For the maths recipes, also report test problems that are in the training set."""
+    """Build a recipe's data files.
+
+    For the maths recipes, it also reports test problems that are in the training set.
+    """
     from megarl.data.prepare import RECIPES, prepare
     from megarl.data.prepare_questions import prepare_asearcher, prepare_xquad
 
@@ -127,7 +131,10 @@ def index(
     files: Annotated[list[str], typer.Argument(help='JSON lines of {"title", "text"}, or HotpotQA or SQuAD files.')],
     folder: Annotated[Path, typer.Argument(help="A new folder for the index. Set tools.corpus to it.")],
 ) -> None:
-    """Build the BM25 index of a search corpus once, so that each run does not have to."""
+    """Build the BM25 index of a search corpus.
+
+    Runs that are given the index do not have to build it themselves.
+    """
     from megarl.envs.agent.research.corpus import write_index
 
     try:

@@ -29,7 +29,10 @@ def grade(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"correct", "reward"} for each line.')] = False,
 ) -> None:
-    """Score the responses in a file with the reward that training would use."""
+    """Score the responses in a file with a reward.
+
+    The reward is the one that training would use with the same settings. No model is loaded.
+    """
     config = load_reward_config(overrides or [])
     sources = data_sources("FILE", str(file))
     ignored: list[str] = []

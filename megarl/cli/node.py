@@ -22,9 +22,9 @@ def node(
     is_head: Annotated[bool, typer.Option("--head", help="Make this node the cluster's head.")] = False,
     interface: Annotated[str | None, typer.Option(help="The network interface between the nodes, such as ib0.")] = None,
 ) -> None:
-    """Run one node of a Ray cluster that a run can join with cluster.address.
+    """Run one node of a Ray cluster.
 
-    Every node and the run need the same secret token in RAY_AUTH_TOKEN.
+    A run joins the cluster with cluster.address. Every node and the run need the same secret token in RAY_AUTH_TOKEN.
     """
     from megarl.launch.node import run_node
 

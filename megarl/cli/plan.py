@@ -29,7 +29,7 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Estimate the memory that a config needs, and list the parallel layouts that fit.
+    """Estimate a config's memory, and list the layouts that fit.
 
     It needs no GPU, and does not download the model's weights.
     """

@@ -42,7 +42,10 @@ def quantize(
         bool, typer.Option("--json", help="Print the sizes and the change in log-probs as JSON.")
     ] = False,
 ) -> None:
-    """Export a model in FP8 for SGLang to serve, and measure how much its log-probs change."""
+    """Export a model in FP8 for SGLang to serve.
+
+    It calibrates the scales with ModelOpt, and shows how much the model's log-probs change.
+    """
     if not all(map(importlib.util.find_spec, ("modelopt", "accelerate"))):
         raise UserError("`megarl quantize` needs ModelOpt. Run `make install-quantize`.")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):

@@ -36,9 +36,10 @@ def train(
         bool, typer.Option("--dry-run", help="Print the resolved config as YAML, and do not train.")
     ] = False,
 ) -> None:
-    """Train a model, or resume the run in run.dir if it has a checkpoint.
+    """Train a model, or resume training.
 
-    Ray starts the ranks. To have torchrun start them, use `torchrun ... -m megarl train`.
+    If run.dir has a checkpoint, the run resumes from it. Ray starts the ranks. To have torchrun start them, use
+    `torchrun ... -m megarl train`.
     """
     is_torchrun = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     if "TORCHELASTIC_RUN_ID" in os.environ:

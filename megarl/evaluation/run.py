@@ -1,4 +1,4 @@
-"""`megarl eval`: the rollout half by itself, with no trainer."""
+"""The work of `megarl eval`: sampling and scoring the held-out problems with engines, but no trainer."""
 
 import asyncio
 import copy
@@ -27,7 +27,10 @@ FORMAT_VERSION = 1
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    """Scores `model.path` on `data.eval`, and keeps the results and responses in a new folder under `run.dir`."""
+    """Score `model.path` on `data.eval`, and return the results.
+
+    The results and the responses are also stored in a new numbered folder under `run.dir`/eval.
+    """
     config = copy.deepcopy(config)
     RunFolder(user_path(config.run.dir)).check_version()
     folder = next_numbered(user_path(config.run.dir) / "eval")
@@ -38,33 +41,45 @@ def evaluate(config: Config) -> dict[str, Any]:
         with job.folder.lock(), output_to(job.folder.log("launcher")):
             notices, played = _sample(job, reservation)
             responses = asyncio.run(read_votes(config, job.model.load_tokenizer(), played))
-    sources: dict[str, list[list[Response]]] = {}
     with atomic_write(folder / "responses.jsonl") as file:
-        for groups, graded in zip(played, responses, strict=True):
-            if len(groups[0].scored) == len(graded):  # A failed episode is neither right nor wrong.
-                sources.setdefault(groups[0].problem.source, []).append(graded)
-            file.write(json.dumps(_record(groups), default=str) + "\n")
-    episodes = [episode for groups in played for episode in groups[0].episodes]
-    errors = [episode.score.error for episode in episodes if episode.score.reward is None]
-    if not sources:
-        raise RunError(f"Every problem has a failed episode: {errors[0]}")
-    if errors:
-        notices.append(f"{len(errors)} episodes failed, and their problems are left out: {errors[0]}")
-    if timeouts := sum(episode.score.status == "timeout" for episode in episodes):
-        notices.append(f"{timeouts} gradings ran out of time")
-    results = {
-        "format_version": FORMAT_VERSION,
-        "folder": str(folder),
-        "benchmarks": {name: {"problems": len(p), "scores": benchmark_scores(p)} for name, p in sources.items()},
-        "metrics": finite(evaluation_metrics([Outcome.of(e.score, e.rows, counts=e.counts) for e in episodes])),
-        "warnings": notices,
-        "config": public_tree(config),
-    }
+        file.writelines(json.dumps(_record(groups), default=str) + "\n" for groups in played)
+    results = _results(config, played, responses, notices)
     write_json(folder / "results.json", results)
     return results
 
 
+def _results(
+    config: Config, played: list[list[Group]], responses: list[list[Response]], notices: list[str]
+) -> dict[str, Any]:
+    """Return the contents of results.json. `played` and `responses` have an entry for each problem."""
+    by_source: dict[str, list[list[Response]]] = {}
+    for groups, graded in zip(played, responses, strict=True):
+        if len(groups[0].scored) == len(graded):  # A failed episode is neither right nor wrong.
+            by_source.setdefault(groups[0].problem.source, []).append(graded)
+    episodes = [episode for groups in played for episode in groups[0].episodes]
+    errors = [episode.score.error for episode in episodes if episode.score.reward is None]
+    if not by_source:
+        raise RunError(f"Every problem has a failed episode: {errors[0]}")
+    warnings = list(notices)
+    if errors:
+        warnings.append(f"{len(errors)} episodes failed, and their problems are left out: {errors[0]}")
+    if timeouts := sum(episode.score.status == "timeout" for episode in episodes):
+        warnings.append(f"the reward timed out on {timeouts} episodes")
+    return {
+        "format_version": FORMAT_VERSION,
+        "folder": config.run.dir,
+        "benchmarks": {
+            source: {"problems": len(problems), "scores": benchmark_scores(problems)}
+            for source, problems in by_source.items()
+        },
+        "metrics": finite(evaluation_metrics([Outcome.of(e.score, e.rows, counts=e.counts) for e in episodes])),
+        "warnings": warnings,
+        "config": public_tree(config),
+    }
+
+
 def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Group]]]:
+    """Start the engines and play every held-out problem. Return the data's warnings, and each problem's groups."""
     with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch:
         if job.model.is_megatron:  # No trainer is there to push the weights.
             from megarl.checkpoint.convert import as_hf
@@ -81,6 +96,7 @@ def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Gr
 
 
 def _record(groups: list[Group]) -> dict[str, Any]:
+    """Return a problem's line of responses.jsonl. Its first group has the responses, and the others critiques."""
     solved, *critiques = groups
     ratings = {group.about: group.episodes[0].text for group in critiques}
     return {

@@ -1,4 +1,4 @@
-"""Which of a problem's responses give the same answer, and how the model rated each."""
+"""Preparing responses for voting: which of them give the same final answer, and how the model rated each."""
 
 import asyncio
 from typing import Any
@@ -16,19 +16,26 @@ from megarl.rewards.short_answers import words
 
 
 async def read_votes(config: Config, tokenizer: Any, played: list[list[Group]]) -> list[list[Response]]:
-    """Return each problem's responses. Its groups are the solutions, and then any critiques of them."""
+    """Return each problem's graded responses, from its groups in `played`.
+
+    A problem's first group holds its responses, and any further groups hold the model's critiques of them.
+    """
     async with open_scorer(RewardConfig(workers=config.reward.workers)) as scorer:
         votes = _Votes(config, ResponseReader(config, tokenizer), scorer)
         return await asyncio.gather(*map(votes.of_problem, played))
 
 
 class _Votes:
-    """Compares answers with each other, never by way of the gold answer, which would favour it."""
+    """Sorts responses by their final answer.
+
+    Answers are compared with each other. Comparing them through the gold answer would favour that answer.
+    """
 
     def __init__(self, config: Config, reader: ResponseReader, math_scorer: Scorer) -> None:
         self._config, self._reader, self._math_scorer = config, reader, math_scorer
 
     async def of_problem(self, groups: list[Group]) -> list[Response]:
+        """Return one problem's responses, in which equivalent answers have the same id."""
         solved, ratings = groups[0], verdicts_by_response(groups[1:])
         distinct: list[str] = []
         responses = []
@@ -36,14 +43,14 @@ class _Votes:
             vote = await self._vote(solved.problem, episode, distinct)
             rating = ratings.get(number)
             if rating and rating.score.reward is not None:
-                is_rated_right = await self._are_equal(last_boxed(rating.text) or "", APPROVING_ANSWER)
-                responses.append(Response(episode.score.correct, vote, is_rated_right, rating.score.correct))
+                is_approved = await self._are_equal(last_boxed(rating.text) or "", APPROVING_ANSWER)
+                responses.append(Response(episode.score.correct, vote, is_approved, rating.score.correct))
             else:
                 responses.append(Response(episode.score.correct, vote))
         return responses
 
     async def _vote(self, problem: Problem, episode: Episode, distinct: list[str]) -> int | None:
-        """Return the place of the episode's answer in `distinct`, to which a new answer is added."""
+        """Return the index of the episode's answer in `distinct`, adding it if it is new, or None without an answer."""
         answer, is_math = self._final_answer(problem, episode)
         if not answer:
             return None
@@ -58,8 +65,8 @@ class _Votes:
         """Return the answer that the reward read, and whether it is compared as mathematics."""
         reward, prompt = self._config.reward, templated_prompt(problem, self._config.data)
         if episode.answer and last_boxed(episode.text) is None and (reward.path or reward.name != "choice"):
-            return episode.answer, False  # A dialogue's, or one that an environment named.
-        if reward.path:  # How it treats reasoning is unknown, so the whole response is read.
+            return episode.answer, False  # The environment itself named the answer, as a dialogue does.
+        if reward.path:  # How a reward file treats reasoning is unknown, so the whole response is read.
             return extract_answer(RewardConfig(), problem, episode.text, RewardContext(prompt, reasoning=None)), True
         context = self._reader.context(prompt, episode.rows)
         return extract_answer(reward, problem, episode.text, context), reward.name in MATH_REWARDS

@@ -1,4 +1,4 @@
-"""Warnings about a run, and its report."""
+"""A run's HTML report."""
 
 import os
 import shutil
@@ -13,47 +13,12 @@ from megarl.launch.session import run_session
 from megarl.tracking.report import write_report
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.samples import write_samples
-from megarl.tracking.symptoms import symptoms
 from tests.support.commands import megarl
 from tests.support.equality import replay_config
 from tests.support.tiny import write_jsonl
+from tests.tracking.histories import steps
 
-HEALTHY = {
-    "reward/mean": 0.5, "reward/constant_groups": 0.3, "reward/failed": 0, "rollout/truncated": 0.1, "time/step": 2,
-    "rollout/logprob_gap": 0.008, "train/entropy": 0.6, "train/bin0/width": 0.3, "critique/accuracy": 0.4,
-    "rollout/length": 200, "reward/accuracy": 0.5, "reward/std": 0.5,
-}  # fmt: skip
 HOSTILE = '</script><script>document.title = "owned"</script><img src="https://outside.test/x" onerror="alert(1)">'
-
-
-def steps(changes, count=9):
-    return [{"step": 0, "eval/accuracy": 0.1}] + [
-        HEALTHY | {"step": n} | (changes if n > 5 else {}) for n in range(1, count)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("changes", "name"),
-    [
-        ({"reward/constant_groups": 1}, "equal rewards"),
-        ({"reward/constant_groups": 1, "reward/failed": 1}, "failures"),
-        ({"reward/std": 1e-200}, "tiny rewards"),
-        ({"rollout/truncated": 0.7}, "cut off"),
-        ({"rollout/logprob_gap": 0.03}, "log-prob gap"),
-        ({"train/entropy": 0.05}, "entropy"),
-        ({"reward/failed": 0.2}, "failures"),
-    ],
-)
-def test_each_symptom_is_named_only_once_it_shows(changes, name):
-    lines = steps(changes)
-    assert [list(symptoms(lines[:end])) for end in (1, 2, 6, 9)] == [[], [], [], [name]]
-
-
-@pytest.mark.parametrize(("length", "accuracy", "warns"), [(8, 0.1, False), (8, 0, True), (500, 0.1, True)])
-def test_short_completions_that_are_right_may_be_cut_off(length, accuracy, warns):
-    assert (
-        bool(symptoms(steps({"rollout/truncated": 1, "rollout/length": length, "reward/accuracy": accuracy}))) == warns
-    )
 
 
 @pytest.fixture(scope="module")
