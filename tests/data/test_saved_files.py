@@ -222,7 +222,7 @@ def test_data_check_shows_rendered_prompts_lengths_and_duplicates(tiny, tmp_path
     output = megarl("data", "check", tmp_path / "a.csv", "--conf", conf)
     assert (
         "prompt: <|start|>user\nq<|end|>" in output
-        and "tokens in a prompt: least 20, median 20, 99% 20, most 23" in output
+        and "tokens in a prompt: min 20, median 20, 99% 20, max 23" in output
     )
     assert "2 rows repeat an earlier prompt, 1 of them with a new answer" in output
 
