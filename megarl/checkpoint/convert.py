@@ -18,7 +18,8 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.checkpoint.weights import open_reader, read_whole, to_hf
 from megarl.core.errors import RunError, UserError
 from megarl.core.files import explain_write_error, publish
-from megarl.models.weight_table import Weight, count_parameters, weight_table
+from megarl.models.weight_map import Weight
+from megarl.models.weight_table import count_parameters, weight_table
 
 
 @dataclass(frozen=True)

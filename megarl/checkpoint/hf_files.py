@@ -13,7 +13,8 @@ from megarl.checkpoint.hf_index import INDEX, SINGLE_FILE, locate_tensors
 from megarl.core.errors import UserError
 from megarl.core.files import write_json
 from megarl.models.architecture import Architecture
-from megarl.models.weight_table import HF_EMBEDDING, HF_HEAD, Run, Weight
+from megarl.models.weight_map import HfRows, Weight
+from megarl.models.weight_table import HF_EMBEDDING, HF_HEAD
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 Shard = tuple[str, dict[str, int]]  # A file's name, and the bytes of each tensor in it.
@@ -26,30 +27,30 @@ class HfReader:
         self._files: dict[Path, Any] = {}
         if model.tied and HF_HEAD in self._locations:
             rows = min(model.vocabulary, 64)
-            if not torch.equal(self._slice(Run(HF_HEAD, 0, rows)), self._slice(Run(HF_EMBEDDING, 0, rows))):
+            if not torch.equal(self._slice(HfRows(HF_HEAD, 0, rows)), self._slice(HfRows(HF_EMBEDDING, 0, rows))):
                 raise UserError(
                     f"{folder}: config.json ties the head to the embedding, but {HF_HEAD} differs from it. "
                     "Set tie_word_embeddings to false there."
                 )
 
     def dtype(self, weight: Weight) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self._locations[weight.runs[0].hf_name].dtype)
+        dtype: torch.dtype = getattr(torch, self._locations[weight.sources[0].hf_name].dtype)
         return dtype
 
     def read(self, weight: Weight, part: range) -> Tensor:
         if weight.split == "columns":
-            return self._slice(weight.runs[0], slice(part.start, part.stop))
-        pieces = [self._slice(run) for run in weight.runs_in(part)]
+            return self._slice(weight.sources[0], slice(part.start, part.stop))
+        pieces = [self._slice(source) for source in weight.sources_of(part)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def _slice(self, run: Run, *columns: slice) -> Tensor:
-        location = self._locations[run.hf_name]
+    def _slice(self, source: HfRows, *columns: slice) -> Tensor:
+        location = self._locations[source.hf_name]
         if location.file not in self._files:
             self._files[location.file] = safe_open(location.file, "pt")
         stored = self._files[location.file].get_slice(location.stored_name)
-        start = location.first_row + run.start
+        start = location.first_row + source.start
         expert = () if location.expert is None else (location.expert,)
-        tensor: Tensor = stored[(*expert, slice(start, start + run.rows), *columns)]
+        tensor: Tensor = stored[(*expert, slice(start, start + source.rows), *columns)]
         return tensor
 
 

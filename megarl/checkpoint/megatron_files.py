@@ -17,7 +17,8 @@ from megarl.checkpoint.hf_index import check_tensors
 from megarl.core.errors import UserError
 from megarl.core.files import write_json
 from megarl.models.architecture import Architecture
-from megarl.models.weight_table import Weight, weight_table
+from megarl.models.weight_map import Weight
+from megarl.models.weight_table import weight_table
 
 _COMMON_STATE = "common_state/shard_0_1"  # Megatron reads this entry from every checkpoint.
 _FORMAT = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}

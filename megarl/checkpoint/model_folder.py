@@ -12,7 +12,8 @@ from megarl.checkpoint.manifest import MANIFEST, read_manifest, verify_contents
 from megarl.checkpoint.tokenizer import name_plain_class, names_wrong_class, read_tokenizer
 from megarl.core.errors import UserError, missing_path
 from megarl.core.files import fingerprint, read_json_object, user_path, write_json
-from megarl.models.architecture import Architecture, read_architecture
+from megarl.models.architecture import Architecture
+from megarl.models.families import read_architecture
 
 CRITIC = "critic"
 

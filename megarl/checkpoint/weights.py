@@ -9,7 +9,7 @@ from torch import Tensor
 from megarl.checkpoint.hf_files import HfReader
 from megarl.checkpoint.megatron_files import MegatronReader
 from megarl.checkpoint.model_folder import ModelFolder
-from megarl.models.weight_table import Weight
+from megarl.models.weight_map import Weight
 
 
 class Reader(Protocol):
@@ -51,8 +51,8 @@ def join_shards(weight: Weight, shards: Sequence[Tensor]) -> Tensor:
 
 def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     pieces: dict[str, list[Tensor]] = {}
-    for run, piece in zip(weight.runs, tensor.split([run.rows for run in weight.runs]), strict=True):
-        pieces.setdefault(run.hf_name, []).append(piece)
+    for source, piece in zip(weight.sources, tensor.split([source.rows for source in weight.sources]), strict=True):
+        pieces.setdefault(source.hf_name, []).append(piece)
     for name, parts in pieces.items():
         yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
 

@@ -1,39 +1,47 @@
-"""Which weights a server holds in FP8 blocks. One list decides for the sender and the server. Imports no torch."""
+"""Which weights a server holds in block-scaled FP8. The trainer and the servers use this one list. Imports no torch."""
 
 from typing import Any
 
 from megarl.models.architecture import Architecture
 from megarl.models.weight_table import hf_shapes
 
-BLOCK = 128
-FP32_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
+BLOCK = 128  # Each BLOCK x BLOCK tile of a weight has one scale.
+FP32_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"  # Without it, Transformer Engine's scales are powers of two.
 
 
 def quantized_names(model: Architecture, skip: list[str] | None) -> frozenset[str]:
-    """The projections. Embeddings, norms, routers and the head never are."""
-    return frozenset(
-        name for name in projection_names(model) if not any(is_in_module(name, module) for module in skip or [])
-    )
+    """Return the Hugging Face names of the weights in FP8: every projection outside the modules in `skip`.
+
+    Embeddings, norms, routers and the output layer are never quantized.
+    """
+    names = projection_names(model)
+    return frozenset(name for name in names if not any(is_in_module(name, module) for module in skip or []))
 
 
 def server_quantization(model: Architecture, skip: list[str] | None) -> dict[str, Any]:
-    """The `quantization_config` that makes SGLang expect exactly those."""
-    kept = projection_names(model) - quantized_names(model, skip)
-    # SGLang has one module for all of a layer's experts.
-    modules = {name.partition(".experts.")[0] + ".experts" if ".experts." in name else name[:-7] for name in kept}
+    """Return the `quantization_config` with which SGLang expects exactly `quantized_names` in FP8."""
+    skipped = {_sglang_module(name) for name in projection_names(model) - quantized_names(model, skip)}
     routers = [name.removesuffix(".weight") for name in hf_shapes(model) if name.endswith(".mlp.gate.weight")]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK],
-        "ignored_layers": ["lm_head", *routers, *sorted(modules)],
+        "ignored_layers": ["lm_head", *routers, *sorted(skipped)],
     }
 
 
 def projection_names(model: Architecture) -> frozenset[str]:
+    """Return the Hugging Face names of the attention and MLP projections' weights."""
     return frozenset(name for name in hf_shapes(model) if name.endswith("_proj.weight"))
 
 
 def is_in_module(name: str, module: str) -> bool:
+    """Return whether a weight is inside a module that is named in whole or in part, such as `self_attn`."""
     return f".{module}." in f".{name}"
+
+
+def _sglang_module(name: str) -> str:
+    """Return the SGLang module that holds a weight. One module holds all of a layer's experts."""
+    mlp, experts, _ = name.partition(".experts.")
+    return f"{mlp}.experts" if experts else name.removesuffix(".weight")

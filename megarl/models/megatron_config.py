@@ -1,4 +1,4 @@
-"""A model's shape, layout and kernels as Megatron's TransformerConfig."""
+"""Translating a model's architecture, parallel layout and kernels into Megatron's TransformerConfig."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ from megarl.models.layout import Layout
 def transformer_config(
     model: Architecture, layout: Layout, dtype: torch.dtype, recompute: bool, kernels: Kernels
 ) -> TransformerConfig:
-    options = _kernel_options(kernels)
+    """Return the config of the whole model. `recompute` turns on activation checkpointing for every layer."""
+    options = _layer_options(model, kernels) | _kernel_options(kernels)
     if layout.pp > 1:
         stages = [["decoder"] * layers for layers in layout.stage_layers]
         stages[0].insert(0, "embedding")
@@ -29,32 +30,14 @@ def transformer_config(
         }
     if recompute:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    if model.experts:
-        options |= {
-            "num_moe_experts": model.experts.count,
-            "moe_router_topk": model.experts.per_token,
-            "moe_router_pre_softmax": not model.experts.normalize,
-            "moe_router_dtype": "fp32",
-            "moe_router_load_balancing_type": "none",
-            "moe_ffn_hidden_size": model.ffn,
-            "moe_grouped_gemm": kernels.te,
-            "moe_permute_fusion": kernels.te and kernels.gpu_fusions,
-            "expert_tensor_parallel_size": 1,
-        }
     return TransformerConfig(
-        num_layers=model.layers,
+        num_layers=len(model.layers),
         hidden_size=model.hidden,
-        ffn_hidden_size=model.ffn,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
-        add_qkv_bias=model.qkv_bias,
-        qk_layernorm=model.qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,
@@ -66,11 +49,25 @@ def transformer_config(
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # The only one that takes lengths that vary.
+        moe_token_dispatcher_type="alltoall",  # The only dispatcher that allows variable lengths.
         calculate_per_token_loss=True,  # Gradients are summed, not averaged, over micro-batches and ranks.
         perform_initialization=False,
         **options,
     )
+
+
+def _layer_options(model: Architecture, kernels: Kernels) -> dict[str, Any]:
+    """Merge the options of all the model's blocks. Megatron builds every layer from one config."""
+    options: dict[str, Any] = {}
+    for block in model.distinct_blocks:
+        for name, value in block.megatron_options(kernels).items():
+            if options.setdefault(name, value) != value:
+                raise ValueError(f"The layers of {model.family} need both {name}={options[name]} and {name}={value}.")
+    if model.experts:
+        options.setdefault("ffn_hidden_size", model.experts.ffn)
+        if not model.has_uniform_layers:  # A list also makes Megatron's checkpoints store each layer on its own.
+            options["moe_layer_freq"] = [int(layer.experts is not None) for layer in model.layers]
+    return options
 
 
 def _kernel_options(kernels: Kernels) -> dict[str, Any]:
@@ -90,6 +87,6 @@ def _kernel_options(kernels: Kernels) -> dict[str, Any]:
             "num_layers_at_start_in_bf16": kernels.bf16_layers[0],
             "num_layers_at_end_in_bf16": kernels.bf16_layers[1],
         }
-    if kernels.fp8_recipe == "delayed":  # Megatron's default would clip at the last micro-batch's largest value.
+    if kernels.fp8_recipe == "delayed":  # Megatron's default takes the amax from the last micro-batch alone.
         options |= {"fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"}
     return options

@@ -1,4 +1,4 @@
-"""This rank's part of a model, as Megatron GPTModel chunks."""
+"""Building this rank's part of a model, as Megatron GPTModel chunks."""
 
 import math
 import re
@@ -14,23 +14,27 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.interface import FUSED_NORM_KEYS
 from megarl.models.kernels import Kernels
-from megarl.models.layers import block_spec
+from megarl.models.layers import decoder_spec
 from megarl.models.layout import Layout
 from megarl.models.megatron_config import transformer_config
-from megarl.models.weight_table import EMBEDDING, FUSED_NORM_KEYS, HEAD, Weight, weight_table
+from megarl.models.weight_map import Weight
+from megarl.models.weight_table import EMBEDDING, HEAD, weight_table
 from megarl.platform.megatron_patches import output_layer_without_apex
 
-# The local spec has a module for each expert; Transformer Engine's grouped product numbers its weights.
+# The local spec has a module for each expert; Transformer Engine's grouped matmul numbers its weights.
 _EXPERT = re.compile(r"mlp\.experts\.(local_experts\.(?P<local>\d+)\.)?(?P<name>linear_fc\d\.weight)(?P<grouped>\d*)")
 _UNFUSED_NORMS = {fused: name for name, fused in FUSED_NORM_KEYS.items()}
 
 
 @dataclass(frozen=True)
 class Model:
+    """The part of a model that this rank holds."""
+
     architecture: Architecture
     layout: Layout
-    chunks: list[GPTModel]  # One for each virtual stage.
+    chunks: list[GPTModel]  # One for each virtual pipeline stage.
     device: torch.device
     kernels: Kernels
 
@@ -39,7 +43,10 @@ class Model:
         return self.chunks[0].config
 
     def parameters(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
-        """In the table's order. With tied weights, the last stage's copy is listed as the embedding too."""
+        """Yield this rank's parameters with their entries in the weight table, in the table's order.
+
+        With tied weights, the last pipeline stage's copy is also listed as the embedding.
+        """
         table = {(weight.layer, weight.expert, weight.name): weight for weight in weight_table(self.architecture)}
         order = {key: position for position, key in enumerate(table)}
         local = [
@@ -51,6 +58,7 @@ class Model:
             yield table[key], parameter
 
     def _table_key(self, chunk: GPTModel, name: str) -> tuple[int | None, int | None, str]:
+        """Return the layer, expert and name under which the weight table lists a parameter of `chunk`."""
         if not name.startswith("decoder.layers."):
             return None, None, EMBEDDING if name == HEAD and self.architecture.tied else name
         index, _, name = name.removeprefix("decoder.layers.").partition(".")
@@ -62,6 +70,7 @@ class Model:
 
 
 def initialize_groups(layout: Layout, timeout: timedelta) -> None:
+    """Create Megatron's process groups for a layout. Every rank must call this."""
     parallel_state.initialize_model_parallel(
         layout.tp,
         layout.pp,
@@ -71,7 +80,8 @@ def initialize_groups(layout: Layout, timeout: timedelta) -> None:
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=timeout / timedelta(minutes=1),
     )
-    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is drawn, but recomputation saves this state.
+    # The model uses no random numbers, but activation checkpointing saves and restores this RNG state.
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
 def build_model(
@@ -88,13 +98,13 @@ def build_model(
         chunks = [
             GPTModel(
                 config,
-                block_spec(config, stage),
+                decoder_spec(architecture, config, stage),
                 vocab_size=math.ceil(architecture.vocabulary / layout.tp) * layout.tp,
                 max_sequence_length=architecture.context,
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
                 post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
                 share_embeddings_and_output_weights=architecture.tied,
-                position_embedding_type="none",  # The tree's attention rotates; see rope.py.
+                position_embedding_type="none",  # TreeAttention applies RoPE; see rope.py.
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
                 vp_stage=stage,
             ).to(device)

@@ -1,38 +1,74 @@
-"""Rotary position embeddings, from each token's own position.
+"""Rotary position embeddings (RoPE), computed from each token's own position.
 
-Megatron's table counts positions along the packed sequence, and a tree's positions restart and branch.
+Megatron's RoPE counts positions along the packed sequence, whereas positions in a prefix tree restart and branch.
 """
 
-import math
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from megarl.models.architecture import Architecture
+from megarl.models.architecture import Architecture, RotaryEmbedding
 from megarl.platform.device import to_device
 
 
-def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, ...]:
-    """Cosines and signed sines, [tokens, 1, head_dim], for `rotate`; or the angles, for Transformer Engine's kernel."""
-    angles = (positions[:, None].float() * _frequencies(model, positions.device))[:, None]
-    if fused:
-        return (torch.cat([angles, angles], -1)[:, None],)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+@dataclass(frozen=True)
+class Rotation:
+    """RoPE for a micro-batch's tokens, in plain torch."""
+
+    cos: Tensor  # [tokens, 1, head_dim]
+    signed_sin: Tensor  # [tokens, 1, head_dim]; the first half is negated.
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """Rotate [tokens, heads, head_dim]."""
+        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+@dataclass(frozen=True)
+class FusedRotation:
+    """RoPE for a micro-batch's tokens, on Transformer Engine's kernel."""
+
+    angles: Tensor  # [tokens, 1, 1, head_dim]
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """Rotate [tokens, heads, head_dim], as one sequence whose table of angles has a row for each token."""
+        from megatron.core.extensions.transformer_engine import fused_apply_rotary_pos_emb
+
+        rotated: Tensor = fused_apply_rotary_pos_emb(heads[:, None], self.angles)
+        return rotated[:, 0]
+
+
+def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype, fused: bool) -> Rotation | FusedRotation:
+    """Return the rotation of tokens at `positions`, [tokens]. `fused` allows Transformer Engine's kernel."""
+    frequencies, scale = _frequencies_and_scale(model.rotary, positions.device)
+    angles = (positions[:, None].float() * frequencies)[:, None]
+    if fused and scale == 1:  # The kernel takes only angles, so it cannot apply YaRN's scale.
+        return FusedRotation(torch.cat([angles, angles], -1)[:, None])
+    cos, sin = angles.cos().mul_(scale).to(dtype), angles.sin().mul_(scale).to(dtype)
+    return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
 @cache
-def _frequencies(model: Architecture, device: torch.device) -> Tensor:
-    frequencies: Tensor = 1.0 / model.rope_base ** (torch.arange(0, model.head_dim, 2).float() / model.head_dim)
-    scaling = model.rope_scaling
-    if scaling is None:
-        return to_device(frequencies.numpy(), device)
-    # Llama 3 slows the long waves, keeps the short ones, and blends those between.
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-    return to_device(((1 - kept) * frequencies / scaling.factor + kept * frequencies).numpy(), device)
+def _frequencies_and_scale(rotary: RotaryEmbedding, device: torch.device) -> tuple[Tensor, float]:
+    """Return the inverse frequencies, [dim / 2], and the factor on the cosines and sines."""
+    if rotary.rope_type == "default":  # transformers has shared functions only for the scaled types.
+        frequencies, scale = 1.0 / rotary.theta ** (torch.arange(0, rotary.dim, 2).float() / rotary.dim), 1.0
+    else:
+        from transformers import PreTrainedConfig
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        parameters = {"rope_type": rotary.rope_type, "rope_theta": rotary.theta, **dict(rotary.scaling)}
+        config = PreTrainedConfig()
+        config.update(
+            {
+                "rope_parameters": parameters,
+                "head_dim": rotary.dim,
+                # The functions read these only as fallbacks for the values above.
+                "hidden_size": rotary.dim,
+                "num_attention_heads": 1,
+                "max_position_embeddings": parameters["original_max_position_embeddings"],
+            }
+        )
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rotary.rope_type](config)
+    return to_device(frequencies.numpy(), device), scale

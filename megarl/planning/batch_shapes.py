@@ -1,4 +1,4 @@
-"""The micro-batches that take the most memory, of all that a config allows. Imports no torch."""
+"""The shapes of the micro-batches that take the most memory, among those that a config allows. Imports no torch."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from megarl.models.layout import Layout
 
 @dataclass(frozen=True)
 class GroupShape:
-    """Rows that share a prompt, and nothing else."""
+    """A group of `rows` rows that share a prompt and nothing else. The lengths are in tokens."""
 
     prompt: int
     response: int
@@ -21,27 +21,33 @@ class GroupShape:
 
     @property
     def tokens(self) -> int:
-        """The model is not fed a row's last token."""
+        """The tokens that the model computes. A row's last token is only a target."""
         return self.prompt + self.rows * (self.response - 1)
 
 
 @dataclass(frozen=True)
 class BatchShape:
+    """The sizes of one micro-batch that its memory depends on."""
+
     groups: tuple[GroupShape, ...]  # The largest first.
     tokens: int  # Over all context-parallel ranks.
     rows: int
-    predictions: int
-    # For each context-parallel rank: attention's runs of queries, and the keys that it gathers for them.
+    predictions: int  # Positions that go through the output layer.
+    # For each context-parallel rank: the number of query runs, and of keys that attention gathers for them.
     runs: tuple[int, ...]
     keys: tuple[int, ...]
 
 
 def longest_row(config: Config, model: Architecture) -> int:
+    """Return the most tokens that a row can have."""
     return environment_spec(config).max_row_tokens(model.context)
 
 
 def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape]:
-    """Three, for rows of up to `row` tokens: the longest rows, the most trained tokens, and the most gathered keys."""
+    """Return three worst cases for rows of up to `row` tokens.
+
+    They have the longest rows, the most trained tokens, and the most gathered keys.
+    """
     multiple, rollout = layout.token_multiple, config.rollout
     budget = max(config.train.max_tokens * layout.cp // multiple, 1) * multiple
     samples = rollout.samples if config.train.share_prefixes else 1
@@ -49,17 +55,17 @@ def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape
     turns = environment_spec(config).max_turns() or row
     response = min(turns * rollout.max_new_tokens, row - 1)
     prompt = max(min(config.data.max_prompt_tokens or row, row - 2, budget - samples), 1)
-    alone = math.ceil((row - 1) / multiple) * multiple
+    longest_padded = math.ceil((row - 1) / multiple) * multiple
     return [
-        _filled(max(budget, alone), GroupShape(row - response, response, samples), layout.cp),
-        _filled(budget, GroupShape(1, response, 1), layout.cp),
-        _filled(budget, GroupShape(prompt, min(response, 2), samples), layout.cp),
+        _fill_batch(max(budget, longest_padded), GroupShape(row - response, response, samples), layout.cp),
+        _fill_batch(budget, GroupShape(1, response, 1), layout.cp),
+        _fill_batch(budget, GroupShape(prompt, min(response, 2), samples), layout.cp),
     ]
 
 
 @cache
-def _filled(tokens: int, largest: GroupShape, cp: int) -> BatchShape:
-    """As many such groups as fit, and then smaller ones."""
+def _fill_batch(tokens: int, largest: GroupShape, cp: int) -> BatchShape:
+    """Fill `tokens` with as many groups like `largest` as fit, and then with smaller ones."""
     groups, room = [], tokens
     while room:
         prompt = min(largest.prompt, room)
@@ -68,20 +74,23 @@ def _filled(tokens: int, largest: GroupShape, cp: int) -> BatchShape:
         groups.append(GroupShape(prompt, response, rows))
         room -= groups[-1].tokens
     runs, keys = [0] * cp, [0] * cp
-    for span, run_keys in _runs(groups, tokens // (2 * cp) if cp > 1 else tokens):
+    for span, run_keys in _query_runs(groups, tokens // (2 * cp) if cp > 1 else tokens):
         rank = min(span, 2 * cp - 1 - span)  # A rank holds two mirrored spans.
         runs[rank], keys[rank] = runs[rank] + 1, keys[rank] + run_keys
     rows, predictions = sum(group.rows for group in groups), sum(group.rows * group.response for group in groups)
     return BatchShape(tuple(groups), tokens, rows, predictions, tuple(runs), tuple(keys))
 
 
-def _runs(groups: list[GroupShape], width: int) -> Iterator[tuple[int, int]]:
-    """A row's own tokens make a run in each span of `width` that they reach. Yields that span, and the run's keys."""
+def _query_runs(groups: list[GroupShape], width: int) -> Iterator[tuple[int, int]]:
+    """Yield the span and the number of keys of each query run.
+
+    Context parallelism cuts the batch into spans of `width` tokens. A row's unshared tokens form a run in each span.
+    """
     start = 0
     for group in groups:
         length = group.prompt + group.response - 1
-        for own in [length] + [group.response - 1] * (group.rows - 1):
-            end = start + own
+        for unshared in [length] + [group.response - 1] * (group.rows - 1):
+            end = start + unshared
             for span in range(start // width, math.ceil(end / width)):
                 yield span, length - max(end - (span + 1) * width, 0)
             start = end

@@ -1,4 +1,4 @@
-"""Refusing a model that the hardware cannot hold or split as asked."""
+"""Checks before a run that the hardware can hold the model, and split it as asked."""
 
 from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
@@ -10,14 +10,18 @@ from megarl.planning.hardware import Machine, weight_dtype
 from megarl.planning.layout import check_tensor_parallel
 from megarl.planning.memory import GIB, host_bytes, state_bytes
 
+_USABLE_HOST_FRACTION = 0.8
+
 
 def check_servers(config: Config, model: Architecture, machine: Machine) -> None:
+    """Raise UserError unless the servers can split the model over `rollout.tp` GPUs, and run it in FP8 if asked."""
     check_tensor_parallel("rollout.tp", config.rollout.tp, model)
     if config.fp8.rollout:
         check_fp8_rollout(config, machine, model)
 
 
 def check_memory(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
+    """Raise UserError if the trainer's state, even without activations, exceeds a GPU's or a node's memory."""
     dtype = weight_dtype(config, bool(machine.gpus))
     needed = max(sum(state_bytes(model, layout, dtype, stage).values()) for stage in range(layout.pp))
     if machine.gpus and needed > machine.gpu_bytes:
@@ -29,7 +33,7 @@ def check_memory(config: Config, model: Architecture, layout: Layout, machine: M
 
 
 def _check_host(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
-    rollout, on_gpu, available = config.rollout, bool(machine.gpus), 0.8 * machine.host_bytes
+    rollout, on_gpu, available = config.rollout, bool(machine.gpus), _USABLE_HOST_FRACTION * machine.host_bytes
     is_shared = needs_engines(config) and (config.cluster.colocate if on_gpu else rollout.push == "shared_memory")
     host = {name: size * ranks_on_node for name, size in host_bytes(config, model, layout, is_shared, on_gpu).items()}
     offloaded, spare = host["offloaded"], f"of host memory on a node, which can spare {available / GIB:.0f}"
@@ -44,6 +48,6 @@ def _check_host(config: Config, model: Architecture, layout: Layout, machine: Ma
         )
     if config.checkpoint.rollback is True and (needed := offloaded + host["rollback"]) > available:
         raise UserError(
-            f"The copy that undoes a failed step{beside} would need {needed / GIB:.0f} GiB {spare}. "
+            f"The copy for rolling back a failed step{beside} would need {needed / GIB:.0f} GiB {spare}. "
             "Set checkpoint.rollback=false."
         )

@@ -1,13 +1,16 @@
-"""The arithmetic that a model needs, and the rate at which GPUs can do it. Imports no torch."""
+"""The FLOPs of a model, and the memory and peak FLOP rate of known GPUs. Imports no torch."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from megarl.models.architecture import Architecture
 
 
 @dataclass(frozen=True)
 class Gpu:
-    gib: float
+    """A GPU model that `megarl plan` can plan for."""
+
+    gib: float  # The memory that CUDA reports.
     capability: tuple[int, int]
     tflops: float  # Dense bfloat16, as NVIDIA publishes it for the SXM form.
 
@@ -24,19 +27,21 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Flops:
-    """Of a forward pass. Training takes three times as many."""
+    """The FLOPs of a forward pass through a whole model. Forward and backward together take three times as many."""
 
-    token: int
-    pair: int  # Of a query and a key that it sees.
-    scored: int  # Of a position that reaches the head.
+    token: int  # For each token, in the layers' projections.
+    pair: int  # For each query and each key that it sees, in attention.
+    scored: int  # For each position that goes through the output layer.
 
-    @classmethod
-    def of(cls, model: Architecture) -> "Flops":
-        experts = model.experts
-        mlp = 3 * model.ffn * (experts.per_token if experts else 1) + (experts.count if experts else 0)
-        weights = model.hidden * (2 * (model.heads + model.kv_heads) * model.head_dim + mlp)
-        pair = 4 * model.heads * model.head_dim
-        return cls(2 * weights * model.layers, pair * model.layers, 2 * model.hidden * model.vocabulary)
+    @staticmethod
+    @cache
+    def of(model: Architecture) -> "Flops":
+        return Flops(
+            token=sum(block.flops_per_token(model.hidden) for layer in model.layers for block in layer.blocks),
+            pair=sum(layer.attention.flops_per_pair for layer in model.layers),
+            scored=2 * model.hidden * model.vocabulary,
+        )
 
     def total(self, tokens: int, pairs: int, scored: int) -> int:
+        """Return the forward FLOPs for these numbers of tokens, query-key pairs and scored positions."""
         return self.token * tokens + self.pair * pairs + self.scored * scored

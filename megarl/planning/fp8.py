@@ -1,4 +1,4 @@
-"""Checks of the FP8 settings against the model and the GPU. Imports no torch."""
+"""Checks of block-scaled FP8 on the servers against the model, the GPU and the trainer. Imports no torch."""
 
 import os
 
@@ -6,62 +6,86 @@ from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.block_fp8 import BLOCK, FP32_SCALES, is_in_module, projection_names, quantized_names
-from megarl.models.weight_table import hf_shapes
+from megarl.models.weight_table import weight_table
 from megarl.planning.hardware import Machine
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # SGLang joins each into one matrix.
-_SPLIT_BY_INPUT = ("o_proj", "down_proj")
+_FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # SGLang holds each as one matrix.
+_ROW_PARALLEL = ("o_proj", "down_proj")  # Tensor parallelism splits their input dimension.
 
 
 def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> None:
+    """Raise UserError unless the servers can hold the model in FP8 as `fp8.rollout` and `fp8.rollout_skip` ask."""
     if not (8, 9) <= machine.capability < (10, 0) or config.model.dtype == "float32":
         raise UserError(
             "fp8.rollout needs bfloat16 on a GPU of compute capability 8.9 or 9.0, such as an H100. "
-            "On later ones SGLang repacks the scales, which a push cannot follow. Set fp8.rollout=false."
+            "On later ones SGLang repacks the scales, which weight sync does not support. Set fp8.rollout=false."
         )
-    skip, tp, shapes = config.fp8.rollout_skip, config.rollout.tp, hf_shapes(model)
+    skip, tp = config.fp8.rollout_skip, config.rollout.tp
     projections, quantized = projection_names(model), quantized_names(model, skip)
     for module in skip or []:
         if not any(is_in_module(name, module) for name in projections):
             raise UserError(f"fp8.rollout_skip: no projection is in {module}. Write it as model.layers.0 or self_attn.")
+    widths = _server_shard_widths(model, tp)
     for name in sorted(projections):
-        parent, kind, _ = name.rsplit(".", 2)
-        partner = next((f"{parent}.{group[0]}.weight" for group in _FUSED if kind in group), name)
-        if ".experts." in name:
-            partner = name.partition(".experts.")[0] + ".experts.0.gate_proj.weight"
+        partner = _first_fused_with(name)
         if (name in quantized) != (partner in quantized):
-            raise UserError(f"fp8.rollout_skip must hold both {name} and {partner}, which SGLang joins, or neither.")
-        shards = min(tp, model.kv_heads) if kind in ("k_proj", "v_proj") else tp
-        if name in quantized and (side := shapes[name][kind in _SPLIT_BY_INPUT] / shards) % BLOCK:
+            raise UserError(f"fp8.rollout_skip must hold both {name} and {partner}, which SGLang fuses, or neither.")
+        if name in quantized and widths[name] % BLOCK:
             raise UserError(
-                f"fp8.rollout: at rollout.tp={tp}, a shard of {name} is {side:g} wide, which blocks of {BLOCK} do not "
-                f"fill. Lower rollout.tp, or add {'self_attn' if 'self_attn' in name else 'mlp'} to fp8.rollout_skip."
+                f"fp8.rollout: at rollout.tp={tp}, a shard of {name} is {widths[name]:g} wide, which is not a multiple "
+                f"of {BLOCK}. Lower rollout.tp, or add {'self_attn' if 'self_attn' in name else 'mlp'} to "
+                "fp8.rollout_skip."
             )
 
 
 def choose_block_scales(config: Config, machine: Machine) -> None:
-    """Call before Transformer Engine is imported. Only Blackwell needs its default scales, powers of two."""
+    """Tell Transformer Engine to use float32 block scales where it can. Call before it is imported.
+
+    Only Blackwell needs its default scales, which are powers of two.
+    """
     if config.fp8.recipe == "blockwise" and machine.capability < (10, 0):
         os.environ.setdefault(FP32_SCALES, "1")
 
 
 def grid_mismatch(config: Config, model: Architecture) -> str | None:
-    """Return why the trainer and the servers would round the same weights differently, with the fix."""
-    fp8, tp = config.fp8, config.parallel.tp
+    """Return why the trainer and the servers would quantize the same weights differently, with the fix, or None."""
+    fp8, layers = config.fp8, len(model.layers)
     if not (fp8.recipe and fp8.rollout):
         return None
     if fp8.recipe != "blockwise":
-        return f"fp8.recipe={fp8.recipe} scales weights otherwise than the servers' blocks do. Use blockwise."
-    in_bf16 = {*range(fp8.first_layers_bf16), *range(model.layers - fp8.last_layers_bf16, model.layers)}
+        return f"fp8.recipe={fp8.recipe} does not scale weights in blocks, as the servers do. Use blockwise."
+    in_bf16 = {*range(fp8.first_layers_bf16), *range(layers - fp8.last_layers_bf16, layers)}
     trained = quantized_names(model, [f"model.layers.{layer}" for layer in in_bf16])
     if differing := sorted(trained ^ quantized_names(model, fp8.rollout_skip)):
         return (
             f"{differing[0]} is in FP8 on one side only. Make fp8.rollout_skip list exactly the layers of "
             "fp8.first_layers_bf16 and fp8.last_layers_bf16."
         )
-    # Megatron interleaves queries, keys and values by head, and joins each rank's gate and up projections.
-    if model.head_dim % BLOCK:
-        return f"the trainer's blocks of {BLOCK} span several heads of {model.head_dim}. Set fp8.rollout=false."
-    if (width := model.ffn // (1 if model.experts else tp)) % BLOCK:
-        return f"blocks of {BLOCK} do not fill a rank's MLP shard of {width}. Lower parallel.tp."
+    # Megatron interleaves queries, keys and values by head, and fuses each rank's gate and up projections.
+    for layer in model.distinct_layers:
+        if (head_dim := layer.attention.head_dim) % BLOCK:
+            return f"the trainer's blocks of {BLOCK} span several heads of {head_dim}. Set fp8.rollout=false."
+        for width in layer.mlp.shard_widths(config.parallel.tp):
+            if width % BLOCK:
+                return f"a rank's MLP shard of {width} is not a multiple of {BLOCK}. Lower parallel.tp."
     return None
+
+
+def _first_fused_with(name: str) -> str:
+    """Return the first weight of the SGLang module that holds `name`. A module is quantized whole or not at all."""
+    if ".experts." in name:
+        return name.partition(".experts.")[0] + ".experts.0.gate_proj.weight"
+    parent, kind, _ = name.rsplit(".", 2)
+    return next((f"{parent}.{group[0]}.weight" for group in _FUSED_PROJECTIONS if kind in group), name)
+
+
+def _server_shard_widths(model: Architecture, tp: int) -> dict[str, float]:
+    """Return the size of each projection's split dimension, on one of a server's `tp` GPUs."""
+    widths = {}
+    for weight in weight_table(model):
+        for name, shape in weight.hf_shapes.items():
+            if weight.layer is not None and name.endswith("_proj.weight"):
+                kind, kv_heads = name.rsplit(".", 2)[1], model.layers[weight.layer].attention.kv_heads
+                shards = min(tp, kv_heads) if kind in ("k_proj", "v_proj") else tp
+                widths[name] = shape[kind in _ROW_PARALLEL] / shards
+    return widths

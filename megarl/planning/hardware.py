@@ -1,4 +1,4 @@
-"""What a machine has, and which of the trainer's options it can honour. Imports no torch."""
+"""A machine's hardware, and the kernels and `auto` settings that follow from it. Imports no torch."""
 
 from dataclasses import dataclass
 
@@ -9,55 +9,69 @@ from megarl.models.architecture import Architecture
 from megarl.models.kernels import Kernels
 
 FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8")
-# What each shard of a packed micro-batch must divide by. Blockwise scaling gathers its input in blocks of 128.
+# Each shard of a packed micro-batch must be a multiple of this many tokens. Blockwise all-gathers blocks of 128.
 FP8_TOKEN_MULTIPLE = {None: 1, "delayed": 16, "tensorwise": 16, "blockwise": 128, "mxfp8": 32}
 _NO_TE = "Transformer Engine, which is not installed. Use the Docker image, or `make install-te`"
 
 
 @dataclass(frozen=True)
 class Machine:
-    address: str = LOOPBACK
-    gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them there.
+    """One node's hardware and optional libraries. The defaults describe a machine without GPUs."""
+
+    address: str = LOOPBACK  # The IP address at which other nodes reach it.
+    gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them on that node.
     gpu_name: str = ""
-    gpu_bytes: int = 0
-    capability: tuple[int, int] = (0, 0)
+    gpu_bytes: int = 0  # The memory of one GPU.
+    capability: tuple[int, int] = (0, 0)  # CUDA compute capability.
     host_bytes: int = 0
     has_te: bool = False
     has_apex: bool = False
 
 
 def fp8_recipes(capability: tuple[int, int]) -> list[str]:
+    """Return the FP8 recipes that Transformer Engine supports at a compute capability."""
     supported = capability >= (8, 9), capability >= (8, 9), capability >= (9, 0), (10, 0) <= capability < (12, 0)
     return [recipe for recipe, is_supported in zip(FP8_RECIPES, supported, strict=True) if is_supported]
 
 
 def weight_dtype(config: Config, on_gpu: bool) -> str:
+    """Return `model.dtype`, with `auto` resolved."""
     return ("bfloat16" if on_gpu else "float32") if config.model.dtype == "auto" else config.model.dtype
 
 
 def server_concurrency(config: Config, on_gpu: bool) -> int:
+    """Return `rollout.concurrency`, with `auto` resolved."""
     return (1024 if on_gpu else 128) if config.rollout.concurrency == "auto" else config.rollout.concurrency
 
 
 def head_chunk(config: Config, on_gpu: bool) -> int:
-    """Each chunk reads the head's whole weight and adds to its gradient, so small chunks leave a GPU waiting."""
+    """Return `train.head_chunk`, with `auto` resolved.
+
+    Each chunk reads the whole output weight and adds to its gradient, so on a GPU small chunks are memory-bound.
+    """
     return (4096 if on_gpu else 512) if config.train.head_chunk == "auto" else config.train.head_chunk
 
 
 def offloads_whole_state(config: Config, is_shared: bool) -> bool:
-    """Whether the host holds the last finished step during an update. An offloaded optimizer overwrites its copy."""
+    """Return whether the offloaded copy on the host still holds the previous step during an update.
+
+    It does not with `train.offload_optimizer`, which overwrites that copy after each optimizer step.
+    """
     return is_shared and not config.train.offload_optimizer
 
 
 def wants_rollback_copy(config: Config, is_shared: bool) -> bool:
-    """Whether undoing half a step takes a further copy of each rank's weights and optimizer state on the host."""
+    """Return whether rolling back an unfinished step needs an extra host copy of the weights and optimizer state."""
     algorithm = config.algorithm
     has_several_updates = bool(config.train.minibatch_rows) or algorithm.has_critic or algorithm.may_pass_twice
     return bool(config.checkpoint.rollback) and has_several_updates and not offloads_whole_state(config, is_shared)
 
 
 def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Kernels:
-    """Megatron would silently train in full precision where FP8 cannot be had."""
+    """Return the fastest kernels that the config and the machine allow, or raise UserError if they conflict.
+
+    Megatron itself would silently train in full precision where FP8 is not available.
+    """
     on_gpu, fp8, layers = bool(machine.gpus), config.fp8, config.model.layers
     is_bf16 = weight_dtype(config, on_gpu) == "bfloat16"
     if needs_te := (f"fp8.recipe={fp8.recipe}" if fp8.recipe else "model.layers=te" if layers == "te" else None):
@@ -66,8 +80,9 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
         if layers == "local":
             raise UserError(f"{needs_te} needs Transformer Engine's layers. Set model.layers=auto.")
     if fp8.recipe:
-        _check_fp8(config, machine, model, is_bf16)
-    has_varlen = on_gpu and is_bf16 and machine.capability >= (8, 0) and model.head_dim in range(8, 257, 8)
+        _check_fp8_training(config, machine, model, is_bf16)
+    heads_suit_flash = all(layer.attention.head_dim in range(8, 257, 8) for layer in model.distinct_layers)
+    has_varlen = on_gpu and is_bf16 and machine.capability >= (8, 0) and heads_suit_flash
     attention, has_hopper = config.model.attention, machine.capability >= (9, 0)
     if attention not in ("auto", "sdpa") and not (has_varlen and (has_hopper or attention != "fa4")):
         least = "9.0" if attention == "fa4" else "8.0"
@@ -88,24 +103,21 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
     )
 
 
-def _check_fp8(config: Config, machine: Machine, model: Architecture, is_bf16: bool) -> None:
+def _check_fp8_training(config: Config, machine: Machine, model: Architecture, is_bf16: bool) -> None:
     fp8, tp, available = config.fp8, config.parallel.tp, fp8_recipes(machine.capability)
     if fp8.recipe not in available:
         hint = f"It has {', '.join(available)}." if available else "It has no FP8. Set fp8.recipe=null."
         raise UserError(f"fp8.recipe={fp8.recipe} does not run on the {machine.gpu_name}. {hint}")
     if not is_bf16:
         raise UserError("fp8.recipe needs model.dtype=bfloat16.")
-    if fp8.first_layers_bf16 + fp8.last_layers_bf16 >= model.layers:
-        raise UserError(f"fp8.first_layers_bf16 and fp8.last_layers_bf16 leave none of {model.layers} layers in FP8.")
-    multiple, qkv = 32 if fp8.recipe == "mxfp8" else 16, (model.heads + 2 * model.kv_heads) * model.head_dim
-    for size in (
-        model.hidden,
-        model.heads * model.head_dim // tp,
-        qkv // tp,
-        model.ffn // (1 if model.experts else tp),
-    ):
+    if fp8.first_layers_bf16 + fp8.last_layers_bf16 >= (layers := len(model.layers)):
+        raise UserError(
+            f"fp8.first_layers_bf16 and fp8.last_layers_bf16 leave none of {layers} layers in FP8. Lower them."
+        )
+    multiple = 32 if fp8.recipe == "mxfp8" else 16
+    for size in (model.hidden, *(width for block in model.distinct_blocks for width in block.shard_widths(tp))):
         if size % multiple:
             raise UserError(
-                f"fp8.recipe={fp8.recipe} needs weights whose sides divide by {multiple}, and at parallel.tp={tp} "
-                f"one is {size}. Lower parallel.tp, or set fp8.recipe=null."
+                f"fp8.recipe={fp8.recipe} needs weights whose dimensions are multiples of {multiple}, and at "
+                f"parallel.tp={tp} one is {size}. Lower parallel.tp, or set fp8.recipe=null."
             )

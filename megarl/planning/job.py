@@ -1,4 +1,4 @@
-"""A checked run: the config, with all that was worked out before anything started. Imports no torch."""
+"""A validated run: its config, with everything that was decided before it started. Imports no torch."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -18,20 +18,23 @@ from megarl.tracking.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class OptimizerProgress:
-    """Of one model's optimizer."""
+    """The step counters of one model's optimizer."""
 
     updates: int = 0  # Adam's step count.
-    skipped: int = 0  # Non-finite gradients in a row.
+    skipped: int = 0  # Consecutive updates that were skipped for a non-finite gradient.
 
 
 @dataclass(frozen=True)
 class RunState:
-    """Where training stands. With the weights and the optimizers' tensors, it is all that a resume needs."""
+    """How far training has come. Resuming needs only this, the weights and the optimizer state.
+
+    The field names are keys in a checkpoint's manifest.
+    """
 
     step: int = 0
-    progress: dict[str, OptimizerProgress] = field(default_factory=dict)  # Of the policy, and of a critic.
-    failed_steps: int = 0  # Steps in a row in which most episodes failed.
-    ledger: DataCursor = DataCursor()
+    progress: dict[str, OptimizerProgress] = field(default_factory=dict)  # By model: "policy" and "critic".
+    failed_steps: int = 0  # Consecutive steps in which most episodes failed.
+    ledger: DataCursor = DataCursor()  # The position in the training data.
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "RunState":
@@ -42,6 +45,8 @@ class RunState:
 
 @dataclass(frozen=True)
 class Resume:
+    """The checkpoint that a run resumes from."""
+
     folder: ModelFolder
     state: RunState
     optimizer_format: str
@@ -49,14 +54,16 @@ class Resume:
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a trainer rank or a rollout worker needs to know about the run."""
+
     config: Config
     model: ModelFolder
-    layout: Layout  # Of the trainer. An evaluation has none of its ranks placed.
+    layout: Layout  # The trainer's. In an evaluation, `placement` has no ranks for it.
     kernels: Kernels
     machines: tuple[Machine, ...]
     placement: Placement
     inputs: dict[str, str]  # Fingerprints of the model and the data, by config key.
-    fixed_threads: int | None
+    fixed_threads: int | None  # CPU threads for each process, if the user has set a number.
     resume: Resume | None = None
 
     @property
@@ -69,27 +76,35 @@ class Job:
 
     @property
     def state(self) -> RunState:
+        """The state that training starts from."""
         return self.resume.state if self.resume else RunState()
 
     @property
     def dtype(self) -> str:
+        """`model.dtype`, with `auto` resolved."""
         return weight_dtype(self.config, self.on_gpu)
 
     @property
     def engine(self) -> str:
+        """`rollout.engine`, with `auto` resolved."""
         chosen = self.config.rollout.engine
         return ("sglang" if self.on_gpu else "local") if chosen == "auto" else chosen
 
     @property
     def deterministic(self) -> bool:
+        """`rollout.deterministic`, with `auto` resolved."""
         chosen = self.config.rollout.deterministic
         return not self.on_gpu if chosen == "auto" else chosen
 
     @property
     def concurrency(self) -> int:
+        """`rollout.concurrency`, with `auto` resolved."""
         return server_concurrency(self.config, self.on_gpu)
 
     def threads(self, processes: int) -> int:
-        """For each of `processes` on this machine. In an asynchronous run, ranks and servers get half each."""
+        """Return the CPU threads for each of `processes` on this machine.
+
+        In an asynchronous run, the trainer ranks and the servers each get half of the cores.
+        """
         processes *= 2 if self.config.rollout.max_staleness and needs_engines(self.config) else 1
         return self.fixed_threads or max(len(os.sched_getaffinity(0)) // processes, 1)

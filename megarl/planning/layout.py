@@ -1,4 +1,4 @@
-"""How a model is split over ranks, and whether it can be. Imports no torch."""
+"""Turning the `parallel` settings into a layout, or saying why they cannot split the model. Imports no torch."""
 
 import math
 
@@ -12,14 +12,17 @@ from megarl.planning.hardware import FP8_TOKEN_MULTIPLE
 def plan_layout(
     config: ParallelConfig, model: Architecture, ranks: int | None, on_gpu: bool, fp8: str | None = None
 ) -> Layout:
-    """`ranks` is None where the launcher starts as many as the layout needs."""
+    """Return the layout that `config` asks for, or raise UserError with the valid values.
+
+    `ranks` is None if the launcher will start as many as the layout needs. `fp8` is the FP8 recipe, if any.
+    """
     check_tensor_parallel("parallel.tp", config.tp, model)
-    stage_layers = _stage_layers(config, model.layers)
+    stage_layers = _stage_layers(config, len(model.layers))
     if config.ep > 1 and not model.experts:
         raise UserError(f"parallel.ep={config.ep} needs a model with experts. Set parallel.ep=1.")
     if model.experts and model.experts.count % config.ep:
         choices = [n for n in range(1, model.experts.count + 1) if model.experts.count % n == 0]
-        raise _not_a_choice("parallel.ep", config.ep, f"must divide {model.experts.count} experts", choices)
+        raise _invalid_size("parallel.ep", config.ep, f"must divide {model.experts.count} experts", choices)
     layout = Layout(
         tp=config.tp,
         pp=config.pp,
@@ -38,23 +41,25 @@ def plan_layout(
     return layout
 
 
-def _not_a_choice(key: str, value: int, reason: str, choices: list[int]) -> UserError:
+def check_tensor_parallel(key: str, tp: int, model: Architecture) -> None:
+    """Raise UserError unless `tp` ranks can split every layer. `key` is the setting that gave `tp`."""
+
+    def fits(size: int) -> bool:
+        return all(block.can_split(size) for block in model.distinct_blocks)
+
+    if not fits(tp):
+        reason = f"cannot split {' and '.join(map(str, model.distinct_blocks))}"
+        most_heads = max(layer.attention.heads for layer in model.layers)
+        raise _invalid_size(key, tp, reason, [size for size in range(1, most_heads + 1) if fits(size)])
+
+
+def _invalid_size(key: str, value: int, reason: str, choices: list[int]) -> UserError:
     closest = min(choices, key=lambda choice: abs(choice - value))
     return UserError(f"{key}={value} {reason}. Valid: {', '.join(map(str, choices))}; the nearest is {closest}.")
 
 
-def check_tensor_parallel(key: str, tp: int, model: Architecture) -> None:
-    def fits(size: int) -> bool:
-        qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
-        splits = [model.heads, qkv_rows] if model.experts else [model.heads, qkv_rows, model.ffn]
-        return all(n % size == 0 for n in splits) and 0 in (model.kv_heads % size, size % model.kv_heads)
-
-    if not fits(tp):
-        reason = f"cannot split {model.heads} heads, {model.kv_heads} key-value heads and an MLP of {model.ffn}"
-        raise _not_a_choice(key, tp, reason, [n for n in range(1, model.heads + 1) if fits(n)])
-
-
 def _stage_layers(config: ParallelConfig, layers: int) -> tuple[int, ...]:
+    """Return the number of layers in each virtual pipeline stage."""
     stages = config.pp * config.vpp
     if config.vpp > 1 and config.pp == 1:
         raise UserError(f"parallel.vpp={config.vpp} needs a pipeline. Set parallel.pp above 1, or parallel.vpp=1.")
@@ -71,6 +76,7 @@ def _stage_layers(config: ParallelConfig, layers: int) -> tuple[int, ...]:
 
 
 def _data_parallel(config: ParallelConfig, ranks: int | None) -> int:
+    """Return the data-parallel size: the ranks that are left, or the fewest that expert parallelism needs."""
     replica = config.tp * config.pp * config.cp
     if ranks is None:
         return config.ep // math.gcd(config.ep, config.tp * config.cp) if config.dp == "auto" else config.dp

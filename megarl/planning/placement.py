@@ -1,4 +1,4 @@
-"""Which devices the ranks and the servers take."""
+"""Assigning trainer ranks and servers to nodes and devices."""
 
 from dataclasses import dataclass
 
@@ -9,28 +9,36 @@ from megarl.core.errors import UserError
 
 @dataclass(frozen=True)
 class DeviceSlot:
+    """The device of a trainer rank, or the first of a server's `rollout.tp` consecutive devices."""
+
     node: int
-    device: int  # Counted on its node. A server takes `rollout.tp` of them from this one on.
+    device: int  # The index on its node.
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where each trainer rank and each server runs."""
+
     ranks: tuple[DeviceSlot, ...]
     servers: tuple[DeviceSlot, ...]
     server_tp: int
-    is_shared: bool  # Trainer and servers take turns in the same memory.
+    is_shared: bool  # Colocated: the trainer and the servers take turns on the same devices.
 
     def ranks_beside(self, server: int) -> list[int]:
-        """The rank on each of a sharing server's devices."""
-        seat = self.servers[server]
-        return [self.ranks.index(DeviceSlot(seat.node, seat.device + n)) for n in range(self.server_tp)]
+        """Return the trainer rank on each device of a colocated server."""
+        slot = self.servers[server]
+        return [self.ranks.index(DeviceSlot(slot.node, slot.device + n)) for n in range(self.server_tp)]
 
     def busiest_node(self) -> int:
-        return max((seat.device + 1 for seat in self.ranks), default=0)
+        """Return the most trainer ranks on any one node."""
+        return max((slot.device + 1 for slot in self.ranks), default=0)
 
 
 def count_ranks(config: Config, gpus: int) -> int | None:
-    """For a launcher that may start any number on nodes of `gpus` each. None: as many as a CPU layout needs."""
+    """Return how many trainer ranks to start on nodes with `gpus` GPUs each.
+
+    Without GPUs the result is None, which means as many as the layout needs.
+    """
     rollout, total = config.rollout, gpus * config.cluster.nodes
     if not gpus or not needs_engines(config) or config.cluster.colocate:
         return total or None
@@ -39,22 +47,25 @@ def count_ranks(config: Config, gpus: int) -> int | None:
 
 
 def place(config: Config, gpus: int, ranks: int, spread: bool) -> Placement:
-    """With `spread`, every node has the same number of ranks, as under torchrun. Otherwise they fill node by node."""
+    """Assign `ranks` trainer ranks and the servers to nodes with `gpus` GPUs each, or raise UserError.
+
+    With `spread`, every node gets the same number of ranks, as under torchrun. Otherwise ranks fill node by node.
+    """
     rollout, nodes, tp = config.rollout, config.cluster.nodes, config.rollout.tp
     if (spread or not gpus) and ranks % nodes:
         raise UserError(f"{ranks} trainer rank(s) cannot be spread over cluster.nodes={nodes}. Raise parallel.dp.")
     per_node = ranks // nodes if spread or not gpus else gpus
     if gpus and (per_node > gpus or ranks > gpus * nodes):
         raise UserError(f"{ranks} trainer ranks need as many GPUs, and there are {gpus * nodes}.")
-    seats = tuple(DeviceSlot(*divmod(rank, per_node)) for rank in range(ranks))
+    rank_slots = tuple(DeviceSlot(*divmod(rank, per_node)) for rank in range(ranks))
     if not needs_engines(config):
-        return Placement(seats, (), tp, is_shared=False)
+        return Placement(rank_slots, (), tp, is_shared=False)
     is_shared = bool(ranks) and _is_shared(config, bool(gpus))
     if not gpus and not is_shared:
         count = nodes if rollout.servers == "auto" else rollout.servers
-        return Placement(seats, tuple(DeviceSlot(number % nodes, 0) for number in range(count)), tp, is_shared)
+        return Placement(rank_slots, tuple(DeviceSlot(number % nodes, 0) for number in range(count)), tp, is_shared)
     devices = {DeviceSlot(node, device) for node in range(nodes) for device in range(gpus)}
-    usable = set(seats) if is_shared else devices - set(seats)
+    usable = set(rank_slots) if is_shared else devices - set(rank_slots)
     free = [
         DeviceSlot(node, first)
         for node in range(nodes)
@@ -68,10 +79,11 @@ def place(config: Config, gpus: int, ranks: int, spread: bool) -> Placement:
             f"{count} server(s) of rollout.tp={tp} do not fit {where} {ranks} trainer rank(s) on {nodes} node(s) of "
             f"{gpus} GPU(s); {len(free)} do. Change rollout.servers, rollout.tp or cluster.colocate."
         )
-    return Placement(seats, tuple(free[:count]), tp, is_shared)
+    return Placement(rank_slots, tuple(free[:count]), tp, is_shared)
 
 
 def _is_shared(config: Config, on_gpu: bool) -> bool:
+    """Return whether the trainer and the servers share devices, and refuse settings that contradict that."""
     push, colocate = config.rollout.push, config.cluster.colocate
     if on_gpu and push == ("broadcast" if colocate else "shared_memory"):
         raise UserError(f"rollout.push={push} cannot work with cluster.colocate={str(colocate).lower()}. Use auto.")

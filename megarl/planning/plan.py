@@ -19,8 +19,8 @@ from megarl.planning.flops import GPUS
 from megarl.planning.hardware import Machine, choose_kernels, weight_dtype
 from megarl.planning.layout import plan_layout
 from megarl.planning.memory import (
+    DTYPE_BYTES,
     GIB,
-    WIDTH,
     Bytes,
     host_bytes,
     loading_bytes,
@@ -32,15 +32,15 @@ from megarl.planning.memory import (
 from megarl.planning.placement import count_ranks, place
 from megarl.planning.server_sizing import flag_name, shared_memory_fraction
 
-_NODE = 8
-_RUNTIME = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
-_USABLE = 0.95  # The rest is left for fragmentation.
+_DEFAULT_GPUS_PER_NODE = 8
+_RUNTIME_BYTES = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
+_USABLE_FRACTION = 0.95  # The rest is left for fragmentation.
 
 
 def spread_gpus(config: Config, gpus: int | None) -> int:
-    """Return the GPUs of a node. With `gpus`, also set `cluster.nodes` so that there are that many in all."""
+    """Return the number of GPUs on a node. With `gpus`, also set `cluster.nodes` so that there are that many in all."""
     cluster = config.cluster
-    per_node = _NODE if cluster.gpus_per_node in ("auto", 0) else int(cluster.gpus_per_node)
+    per_node = _DEFAULT_GPUS_PER_NODE if cluster.gpus_per_node in ("auto", 0) else int(cluster.gpus_per_node)
     if gpus:
         cluster.nodes, per_node = max(gpus // per_node, 1), min(gpus, per_node)
         if gpus % per_node:
@@ -49,6 +49,7 @@ def spread_gpus(config: Config, gpus: int | None) -> int:
 
 
 def planned_machine(gpu: str, gpus_per_node: int) -> Machine:
+    """Return a node with `gpus_per_node` GPUs of the model named `gpu`, and with Transformer Engine."""
     return Machine(
         gpus=tuple(map(str, range(gpus_per_node))),
         gpu_name=gpu,
@@ -59,6 +60,7 @@ def planned_machine(gpu: str, gpus_per_node: int) -> Machine:
 
 
 def plan(config: Config, model: Architecture, gpu: str, gpus_per_node: int) -> dict[str, Any]:
+    """Return what `megarl plan --json` prints: the memory of the config's layout, and all layouts that fit."""
     machine = planned_machine(gpu, gpus_per_node)
     planner, fitting = _Planner(config, model, machine), []
     try:
@@ -73,7 +75,7 @@ def plan(config: Config, model: Architecture, gpu: str, gpus_per_node: int) -> d
         with contextlib.suppress(UserError):
             if ranks % (tp * pp * cp) == 0 and (found := planner.assess(ParallelConfig(tp, pp, cp, ep)))["fits"]:
                 fitting.append(found["layout"] | {"peak_bytes": found["peak_bytes"]})
-    # The least communication: few ranks to a replica, experts within a node, and tensors split before layers or rows.
+    # Least communication first: experts within a node, then few ranks in a replica, then TP before PP before CP.
     fitting.sort(key=lambda f: (f["ep"] > gpus_per_node, f["tp"] * f["pp"] * f["cp"], f["cp"], f["pp"], f["ep"]))
     return {
         "parameters": count_parameters(model),
@@ -89,6 +91,8 @@ def plan(config: Config, model: Architecture, gpu: str, gpus_per_node: int) -> d
 
 @dataclass(frozen=True)
 class _Planner:
+    """Estimates the memory of one config and model under different layouts."""
+
     config: Config
     model: Architecture
     machine: Machine
@@ -98,12 +102,13 @@ class _Planner:
         return longest_row(self.config, self.model)
 
     def assess(self, parallel: ParallelConfig) -> dict[str, Any]:
+        """Return a layout's memory by phase and whether it fits. Raise UserError if the layout cannot run at all."""
         config, gpus = replace(self.config, parallel=parallel), len(self.machine.gpus)
         layout = plan_layout(parallel, self.model, count_ranks(config, gpus), True, config.fp8.recipe)
         choose_kernels(config, self.machine, self.model)
         placement = place(config, gpus, layout.ranks, spread=False)
         model, row, is_shared = self.model, self.longest_row, placement.is_shared
-        runtime = {"runtime_estimate": _RUNTIME * (1 + is_shared)}
+        runtime = {"runtime_estimate": _RUNTIME_BYTES * (1 + is_shared)}
 
         def worst_stage(parts: Callable[[int], Bytes]) -> Bytes:
             return max(map(parts, range(layout.pp)), key=lambda stage: sum(stage.values())) | runtime
@@ -129,21 +134,24 @@ class _Planner:
             "host_memory": {name: size * placement.busiest_node() for name, size in host.items()},
             "trainer_bytes": peak_trainer_bytes(config, model, layout, row, placement),
             "peak_bytes": peak,
-            "fits": peak <= _USABLE * self.machine.gpu_bytes,
+            "fits": peak <= _USABLE_FRACTION * self.machine.gpu_bytes,
         }
 
     @cached_property
     def _server(self) -> Bytes:
-        """The same for every layout of the trainer."""
-        config, model, width = self.config, self.model, WIDTH[weight_dtype(self.config, True)]
+        """The least memory of a server on each of its GPUs. It does not depend on the trainer's layout."""
+        config, model, value_bytes = self.config, self.model, DTYPE_BYTES[weight_dtype(self.config, True)]
         check_servers(config, model, self.machine)
         tp, sizes = config.rollout.tp, {name: math.prod(shape) for name, shape in hf_shapes(model).items()}
         quantized = quantized_names(model, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
-        weights = sum(size * (1 if name in quantized else width) for name, size in sizes.items()) // tp
-        cache = self.longest_row * 2 * model.layers * math.ceil(model.kv_heads / tp) * model.head_dim * width
+        weights = sum(size * (1 if name in quantized else value_bytes) for name, size in sizes.items()) // tp
+        cache = self.longest_row * sum(layer.attention.kv_cache_values(tp) for layer in model.layers) * value_bytes
         flags = {flag_name(name): value for name, value in config.rollout.server_args.items()}
         default = shared_memory_fraction(self.machine.gpu_bytes, tp, flags) if config.cluster.colocate else 0.85
         fraction = flags.get("mem_fraction_static", default)
         if weights + cache > fraction * self.machine.gpu_bytes:
-            raise UserError(f"A server needs {(weights + cache) / GIB:.0f} GiB a GPU for one row. Raise rollout.tp.")
+            raise UserError(
+                f"A server needs {(weights + cache) / GIB:.0f} GiB on each GPU for its weights and one row's KV cache. "
+                "Raise rollout.tp."
+            )
         return {"server_weights": weights, "cache_of_one_row": cache}

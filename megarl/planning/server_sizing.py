@@ -1,4 +1,4 @@
-"""How large a server's CUDA graphs are, and how much of a shared GPU it takes."""
+"""Sizing an SGLang server: its largest CUDA graph, and its share of a GPU that the trainer also uses."""
 
 import math
 from collections.abc import Mapping
@@ -9,14 +9,14 @@ from megarl.envs.registry import environment_spec
 
 _MIB = 2**20
 _LARGEST_DECODE_GRAPH = 512
-_LEAST_FRACTION = 0.1  # On a GPU below 8 GB the reserves would leave nothing.
+_MIN_FRACTION = 0.1  # On a GPU below 8 GB the reserves would leave nothing.
 # SGLang takes its fraction of the memory that is free as it starts, so the trainer's CUDA context is counted already.
 # This is an estimate of what the trainer adds later and keeps through a rollout: NCCL's buffers and workspaces.
 TRAINER_LEFTOVER_MIB = 3 * 1024
 
 
 class _Defaults(NamedTuple):
-    """SGLang's own choices for GPUs of one size."""
+    """SGLang's default sizes for GPUs with less than `below_gib` of memory."""
 
     below_gib: float
     prefill_tokens: int
@@ -44,7 +44,7 @@ def server_load(config: Config, servers: int, concurrency: int, trains: bool = T
 
 
 def decode_graph_batch(gpu_bytes: int, tp: int, load: int, concurrency: int) -> int:
-    """Return the largest batch to capture a CUDA graph for. A larger one decodes with a launch for each kernel."""
+    """Return the largest batch to capture a CUDA graph for. A larger batch decodes without a graph."""
     defaults = _defaults(gpu_bytes)
     default = defaults.decode_batch if tp < 4 else defaults.decode_batch_from_tp_4
     return min(max(default, min(load, _LARGEST_DECODE_GRAPH)), concurrency)
@@ -60,7 +60,7 @@ def shared_memory_fraction(gpu_bytes: int, tp: int, flags: Mapping[str, Any]) ->
     sglang_reserve_mib = 512 + 1.5 * max(prefill_tokens, 2048) + 128 * tp + graphs
     if gpu_bytes > 60 * 1024 * _MIB:
         sglang_reserve_mib = max(sglang_reserve_mib, 10 * 1024)
-    return max(round(1 - (sglang_reserve_mib + TRAINER_LEFTOVER_MIB) * _MIB / gpu_bytes, 3), _LEAST_FRACTION)
+    return max(round(1 - (sglang_reserve_mib + TRAINER_LEFTOVER_MIB) * _MIB / gpu_bytes, 3), _MIN_FRACTION)
 
 
 def flag_name(name: str) -> str:
@@ -69,7 +69,7 @@ def flag_name(name: str) -> str:
 
 
 def integer_flag(flags: Mapping[str, Any], name: str, default: int) -> int:
-    """A value of another kind is left for SGLang's parser to read or refuse."""
+    """Return a flag if it is an integer, and otherwise `default`. SGLang's own parser checks other values."""
     return value if isinstance(value := flags.get(name), int) else default
 
 

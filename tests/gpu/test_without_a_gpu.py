@@ -13,10 +13,10 @@ import torch
 
 from megarl.config.schema import ParallelConfig
 from megarl.core.errors import RunError, UserError
-from megarl.models.architecture import read_architecture
 from megarl.models.attention.tree import QueryRun
 from megarl.models.attention.varlen import check_varlen_attention, plan_runs, varlen_attention
 from megarl.models.block_fp8 import FP32_SCALES, quantized_names, server_quantization
+from megarl.models.families import read_architecture
 from megarl.models.weight_table import hf_shapes
 from megarl.planning.fit import check_memory
 from megarl.planning.fp8 import check_fp8_rollout, choose_block_scales, grid_mismatch
@@ -167,7 +167,7 @@ def test_the_push_follows_the_scales_that_te_is_told_to_use(capability, exported
 )
 def test_settings_that_part_the_two_fp8_grids_are_named(settings, head_dim, message, configure):
     config = configure(f"fp8.recipe=blockwise fp8.rollout=true {settings}")
-    found = grid_mismatch(config, replace(MODEL, head_dim=head_dim))
+    found = grid_mismatch(config, read_architecture(DENSE | {"head_dim": head_dim}, ""))
     assert message in found if message else found is None
 
 
@@ -220,7 +220,7 @@ def test_one_skip_list_drives_the_sender_and_sglangs_own_rule(model, skip, confi
     ("settings", "message"),
     [
         ("rollout.tp=4", "down_proj.weight is 192 wide.*add mlp"),
-        ("fp8.rollout_skip=[k_proj]", "which SGLang joins"),
+        ("fp8.rollout_skip=[k_proj]", "which SGLang fuses"),
         ("fp8.rollout_skip=[layer.0]", "no projection is in layer.0"),
     ],
 )

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.config.schema import ParallelConfig
 from megarl.core.errors import UserError
-from megarl.models.architecture import read_architecture
+from megarl.models.families import read_architecture
 from megarl.models.kernels import Kernels
 from megarl.models.rope import rotation
 from megarl.models.weight_table import hf_shapes
@@ -34,7 +34,7 @@ def assert_reads_as_transformers(fields):
     assert (ours.context, ours.norm_epsilon) == (config.max_position_embeddings, config.rms_norm_eps)
     positions = torch.tensor([0, 1, 5, 100])
     cos, _ = type(theirs.model.rotary_emb)(config)(torch.zeros(1), positions[None])
-    torch.testing.assert_close(rotation(ours, positions, torch.float32, fused=False)[0][:, 0], cos[0])
+    torch.testing.assert_close(rotation(ours, positions, torch.float32, fused=False).cos[:, 0], cos[0])
     return ours
 
 
@@ -71,7 +71,7 @@ def test_absent_fields_take_transformers_defaults(fields):
         {"mlp_only_layers": [0]},
         {"decoder_sparse_step": 2},
         {"quantization_config": {"quant_method": "fp8"}},
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 4}},
         {"rope_parameters": {"partial_rotary_factor": 0.5}},
         {"architectures": ["Qwen3MoeForSequenceClassification"]},
         {"hidden_size": None},

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -18,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
 from megarl.core.errors import RunError
-from megarl.models.architecture import read_architecture
+from megarl.models.families import read_architecture
 from megarl.planning.hardware import head_chunk
 from megarl.planning.plan import plan, spread_gpus
 from megarl.trainer.head import Head
@@ -70,7 +69,7 @@ def short_rehearsal(process):
 
     def run(shape, layers, gpus, settings, microbatches=None, fault=None):
         config = load_any_config(ROOT / "conf/grpo_qwen2_5_7b.yaml", settings.split())
-        model = replace(read_architecture(shape, ""), layers=layers)
+        model = read_architecture(shape | {"num_hidden_layers": layers}, "")
         return process.submit(_with_fault, fault, config, model, spread_gpus(config, gpus), microbatches).result()
 
     return run

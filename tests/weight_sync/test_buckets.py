@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.launch.preflight import prepare_job
-from megarl.models.architecture import read_architecture
 from megarl.models.block_fp8 import quantized_names
+from megarl.models.families import read_architecture
 from megarl.models.weight_table import hf_shapes
 from megarl.trainer.offload import Offloaded
 from megarl.weight_sync.buckets import flat_buckets

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megarl.checkpoint.hf_files import finish_shards, write_shards
-from megarl.models.architecture import read_architecture
+from megarl.models.families import read_architecture
 from megarl.models.weight_table import hf_shapes
 from tools.benchmarks.measure import anonymous_bytes, measure
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megarl.core.files import write_json
-from megarl.models.architecture import read_architecture
+from megarl.models.families import read_architecture
 from megarl.models.weight_table import hf_shapes
 
 _END = "<|end|>"

@@ -1,7 +1,7 @@
-"""Attention over a prefix tree: each query sees the path from the root to itself.
+"""Prefix-tree attention on masked SDPA, for any device: each query sees the path from the root to itself.
 
-Runs of queries with similar sizes are padded into blocks, and each block is one SDPA call over gathered
-keys and values. The gathered copies are large, so the backward pass gathers again.
+Query runs of similar size are padded into blocks, and each block is one SDPA call over gathered keys and values.
+The gathered copies are large, so the backward pass gathers them again instead of saving them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,15 +16,15 @@ from torch import Tensor
 from megarl.core.records import Ints
 from megarl.platform.device import to_device
 
-_RUN_QUERIES = 256  # Longer runs are cut, which bounds the mask and skips most of what it hides.
-_BLOCK_SCORES = 1 << 20  # Query-key pairs in a block, for each head.
-_BLOCK_KEYS = 1 << 15
-_PADDING = 1.3  # How many more pairs a block may compute than its runs need.
+_MAX_RUN_QUERIES = 256  # Longer runs are split, which bounds the mask and skips most masked pairs.
+_MAX_BLOCK_SCORES = 1 << 20  # Query-key pairs in a block, for each head.
+_MAX_BLOCK_KEYS = 1 << 15
+_MAX_PADDING = 1.3  # The pairs that a block may compute, divided by those that its runs need.
 
 
 @dataclass(frozen=True)
 class QueryRun:
-    """Consecutive queries. The last sees all of `keys`, and each earlier one sees one fewer."""
+    """A run of consecutive queries. The last sees all the indices in `keys`, and each earlier one sees one fewer."""
 
     start: int
     length: int
@@ -32,40 +32,46 @@ class QueryRun:
 
 
 @dataclass(frozen=True)
-class Block:
+class SdpaBlock:
+    """The indices for one SDPA call over several query runs, padded to the same size."""
+
     queries: Tensor  # [runs, longest run]; a padding slot repeats a real query.
     keys: Tensor  # [runs, most keys]
-    last_key: Tensor  # Like `queries`: the last key slot that each may see.
-    real_slots: Tensor  # The flat slots that are not padding,
-    real_queries: Tensor  # and the queries in them.
+    last_key: Tensor  # [runs, longest run]: the last key slot that each query may see.
+    real_slots: Tensor  # [queries]: the slots of the flattened `queries` that are not padding.
+    real_queries: Tensor  # [queries]: the query in each of those slots.
 
 
-def plan_blocks(runs: Sequence[QueryRun], device: torch.device) -> list[Block]:
+def plan_blocks(runs: Sequence[QueryRun], device: torch.device) -> list[SdpaBlock]:
+    """Split long query runs, and group runs of similar size into blocks."""
     pieces = [
         QueryRun(run.start + at, end - at, run.keys[: len(run.keys) - run.length + end])
         for run in runs
-        for at in range(0, run.length, _RUN_QUERIES)
-        for end in [min(at + _RUN_QUERIES, run.length)]
+        for at in range(0, run.length, _MAX_RUN_QUERIES)
+        for end in [min(at + _MAX_RUN_QUERIES, run.length)]
     ]
     pieces.sort(key=lambda run: (-run.length, -len(run.keys)))
-    return [_block(similar, device) for similar in _similar(pieces)]
+    return [_make_block(similar, device) for similar in _group_by_size(pieces)]
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block]) -> Tensor:
-    """Each tensor is [tokens, heads, head_dim]. Keys and values may have fewer heads, and more tokens."""
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[SdpaBlock]) -> Tensor:
+    """Return the attention output, shaped like `query`.
+
+    Each input is [tokens, heads, head_dim]. Keys and values may have fewer heads and more tokens than the queries.
+    """
     output: Tensor = _TreeAttention.apply(query, key, value, blocks)
     return output
 
 
-def _similar(runs: list[QueryRun]) -> Iterator[list[QueryRun]]:
+def _group_by_size(runs: list[QueryRun]) -> Iterator[list[QueryRun]]:
     batch: list[QueryRun] = []
     needed = keys = 0
     for run in runs:
         slots = (len(batch) + 1) * max(keys, len(run.keys))
         pairs = run.length * len(run.keys)
-        # Below some thousand pairs, a call costs more than its padding.
-        limit = min(_BLOCK_SCORES, _PADDING * (needed + pairs) + 4096)
-        if batch and (slots > _BLOCK_KEYS or slots * batch[0].length > limit):
+        # Below a few thousand pairs, a call costs more than its padding.
+        limit = min(_MAX_BLOCK_SCORES, _MAX_PADDING * (needed + pairs) + 4096)
+        if batch and (slots > _MAX_BLOCK_KEYS or slots * batch[0].length > limit):
             yield batch
             batch, needed, keys = [], 0, 0
         batch.append(run)
@@ -74,7 +80,7 @@ def _similar(runs: list[QueryRun]) -> Iterator[list[QueryRun]]:
         yield batch
 
 
-def _block(runs: list[QueryRun], device: torch.device) -> Block:
+def _make_block(runs: list[QueryRun], device: torch.device) -> SdpaBlock:
     starts, lengths, widths = np.array([(run.start, run.length, len(run.keys)) for run in runs]).T[:, :, None]
     slots = np.arange(lengths.max())
     offsets = np.minimum(slots, lengths - 1)
@@ -83,19 +89,19 @@ def _block(runs: list[QueryRun], device: torch.device) -> Block:
         row[: len(run.keys)] = run.keys
     queries, is_real = starts + offsets, slots < lengths
     arrays = queries, keys, widths - lengths + offsets, np.flatnonzero(is_real), queries[is_real]
-    return Block(*(to_device(array, device) for array in arrays))
+    return SdpaBlock(*(to_device(array, device) for array in arrays))
 
 
-def _gather(block: Block, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+def _gather(block: SdpaBlock, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     pairs = (query, block.queries), (key, block.keys), (value, block.keys)
     return [tensor.index_select(0, index.flatten()).unflatten(0, index.shape) for tensor, index in pairs]
 
 
-def _attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The block's real queries' outputs, from gathered [runs, slots, heads, head_dim] tensors."""
+def _attend(block: SdpaBlock, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Return [queries, heads, head_dim], without padding, from gathered [runs, slots, heads, head_dim] inputs."""
     runs, slots, heads, head_dim = query.shape
     kv_heads = key.shape[2]
-    # Query heads that share a key head are laid along the query axis, so no kernel needs to repeat keys.
+    # Query heads that share a key head are folded into the query axis, so the kernel need not repeat keys.
     folded = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
     last_key = block.last_key.repeat_interleave(heads // kv_heads, dim=1)
     visible = torch.arange(key.shape[1], device=key.device) <= last_key[:, None, :, None]
@@ -106,7 +112,7 @@ def _attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block]) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[SdpaBlock]) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.blocks = blocks
         output = query.new_empty(query.shape)
@@ -117,7 +123,7 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        # A shared key collects from every row below it, which bfloat16 could not add up.
+        # A shared key sums gradients from every row that sees it, and bfloat16 is too coarse for that sum.
         totals = [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in inputs]
         for block in ctx.blocks:
             gathered = [tensor.requires_grad_() for tensor in _gather(block, *inputs)]

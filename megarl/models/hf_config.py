@@ -1,0 +1,140 @@
+"""Checked access to a Hugging Face config.json, for the readers in `families/`. Imports no torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megarl.core.errors import UserError
+from megarl.models.architecture import Architecture, Layer, RotaryEmbedding
+from megarl.models.blocks.mlp import DenseMlp
+from megarl.models.blocks.self_attention import SelfAttention
+
+# Fields that change what a model computes, each with the only value that the blocks implement.
+_FIXED_FIELDS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "use_sliding_window": False,
+    "use_mrope": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "quantization_config": None,
+    "is_causal": True,
+}
+
+# The supported kinds of RoPE scaling: the parameters that each needs, and those that it may have.
+_ROPE_SCALINGS = {
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (("factor",), ("beta_fast", "beta_slow", "truncate")),
+}
+# transformers and SGLang do not apply these alike, so the trainer and the servers could compute different models.
+_AMBIGUOUS_YARN_PARAMETERS = ("attention_factor", "attn_factor", "extrapolation_factor", "mscale", "mscale_all_dim")
+
+
+class HfConfig:
+    """The fields of a config.json. Its methods read those that most families spell alike."""
+
+    def __init__(self, fields: dict[str, Any], place: str) -> None:
+        """`place` names the file in error messages."""
+        self._fields, self._place = dict(fields), place
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """Set what transformers assumes for this family where the file leaves a field out."""
+        self._fields = defaults | self._fields
+
+    def ignore(self, name: str) -> None:
+        """Drop a field that this family's code in transformers never reads, so that its value is not refused."""
+        self._fields.pop(name, None)
+
+    def get(self, name: str) -> Any:
+        return self._fields.get(name)
+
+    def size(self, *names: str) -> int:
+        """Return the first of these fields that is set, which must be a positive integer."""
+        value = next((self.get(name) for name in names if self.get(name) is not None), None)
+        if not isinstance(value, int) or value < 1:
+            raise self.error(f"{names[0]} must be a positive integer, not {value!r}.")
+        return value
+
+    def error(self, message: str) -> UserError:
+        """Return an error that names the file."""
+        return UserError(f"{self._place}: {message}")
+
+    def self_attention(self, qkv_bias: bool = False, qk_norm: bool = False) -> SelfAttention:
+        """Read grouped-query attention from `num_attention_heads`, `num_key_value_heads` and `head_dim`."""
+        heads = self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", "num_attention_heads")
+        if heads % kv_heads:
+            raise self.error(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}).")
+        head_dim = self.get("head_dim") or self.size("hidden_size") // heads
+        return SelfAttention(heads, kv_heads, head_dim, qkv_bias, qk_norm)
+
+    def dense_mlp(self) -> DenseMlp:
+        """Read a SwiGLU MLP from `intermediate_size`."""
+        return DenseMlp(self.size("intermediate_size"))
+
+    def rotary_embedding(self, dim: int) -> RotaryEmbedding:
+        """Read RoPE over `dim` channels of each head, with its scaling if it has one."""
+        fields = self._with_rope_fields()
+        theta = float(fields.get("rope_theta", 10000.0))
+        rope_type = fields.get("rope_type") or fields.get("type") or "default"
+        if rope_type == "default":
+            return RotaryEmbedding(dim, theta)
+        if rope_type not in _ROPE_SCALINGS:
+            raise self.error(f"rope_type {rope_type!r} is not supported; only default, llama3 and yarn are.")
+        required, optional = _ROPE_SCALINGS[rope_type]
+        for name in required:
+            if not isinstance(fields.get(name), int | float) or fields[name] <= 0:
+                raise self.error(f"{rope_type} RoPE scaling needs {name}, which must be a positive number.")
+        scaling = {name: fields[name] for name in (*required, *optional) if fields.get(name) is not None}
+        original = fields.get("original_max_position_embeddings") or self.size("max_position_embeddings")
+        if rope_type == "yarn":
+            self._check_yarn(fields, original)
+        return RotaryEmbedding(
+            dim, theta, rope_type, (*scaling.items(), ("original_max_position_embeddings", original))
+        )
+
+    def architecture(self, hf_class: str, layers: Sequence[Layer], rotary: RotaryEmbedding) -> Architecture:
+        """Return the whole model, or refuse a field that would make transformers compute anything else.
+
+        `hf_class` is the family's causal language model in transformers, such as `LlamaForCausalLM`.
+        """
+        self._refuse_unsupported(hf_class)
+        return Architecture(
+            family=self._fields["model_type"],
+            vocabulary=self.size("vocab_size"),
+            hidden=self.size("hidden_size"),
+            layers=tuple(layers),
+            rotary=rotary,
+            context=self.size("max_position_embeddings"),
+            norm_epsilon=float(self._fields.get("rms_norm_eps", 1e-6)),
+            tied=bool(self.get("tie_word_embeddings")),
+        )
+
+    def _with_rope_fields(self) -> dict[str, Any]:
+        """Return the fields with RoPE's lifted out of `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
+        return {**self._fields, **(self.get("rope_scaling") or self.get("rope_parameters") or {})}
+
+    def _check_yarn(self, fields: dict[str, Any], original_context: int) -> None:
+        for name in _AMBIGUOUS_YARN_PARAMETERS:
+            if fields.get(name) is not None:
+                raise self.error(f"YaRN's {name} is not supported, since the trainer and SGLang could disagree on it.")
+        # SGLang's table of rotations ends here.
+        if (context := self.size("max_position_embeddings")) > (limit := int(fields["factor"] * original_context)):
+            raise self.error(
+                f"max_position_embeddings ({context}) must be at most YaRN's factor times its "
+                f"original_max_position_embeddings ({limit}). Lower it there."
+            )
+
+    def _refuse_unsupported(self, hf_class: str) -> None:
+        fields = self._with_rope_fields()
+        for name, supported in _FIXED_FIELDS.items():
+            if fields.get(name) not in (None, supported):
+                raise self.error(f"{name}={fields[name]!r} is not supported; only {supported!r} is.")
+        if set(fields.get("layer_types") or []) - {"full_attention"}:
+            raise self.error("layer_types other than full_attention are not supported.")
+        for name in fields.get("architectures") or []:
+            if name != hf_class:
+                raise self.error(f"the architecture {name} is not supported; the nearest is {hf_class}.")
