@@ -1,1 +1,1 @@
-"""Advantages and objectives as pure tensor functions."""
+"""Advantage estimators and policy objectives, as pure tensor functions. `megarl/config/methods.py` lists them."""

@@ -1,6 +1,6 @@
-"""Importance weights for samples from another policy than the trainer's: an older one, or one in FP8.
+"""Importance weights for samples from a policy other than the trainer's, such as a stale or an FP8 one.
 
-The clip stays centred on the trainer's own pre-update log-probs, which makes this the decoupled PPO objective.
+The clip stays centered on the trainer's own pre-update log-probs, which makes this the decoupled PPO objective.
 """
 
 import math
@@ -15,7 +15,10 @@ from megarl.config.schema import Correction
 def importance_weights(
     old: Tensor, sampled: Tensor, mask: Tensor, kind: Correction, cap: float
 ) -> tuple[Tensor, Tensor]:
-    """Each token's weight, and whether the cap changed it."""
+    """Return each token's weight, and whether the cap truncated or masked it. All tensors are [rows, positions].
+
+    `old` holds the trainer's log-probs from before the update, and `sampled` the engine's.
+    """
     log_ratio, bound = (old - sampled).where(mask, 0), math.log(cap)
     if kind.startswith("sequence"):
         log_ratio = log_ratio.sum(-1, keepdim=True).expand_as(old)

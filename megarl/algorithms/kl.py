@@ -1,4 +1,4 @@
-"""Per-token estimators of the divergence from the reference policy."""
+"""Per-token estimators of the KL divergence from the reference policy."""
 
 from torch import Tensor
 
@@ -6,6 +6,7 @@ from megarl.config.schema import KlEstimator
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
+    """Return each token's estimate of KL(policy || reference). All tensors are [rows, positions]."""
     difference = logprobs - ref_logprobs
     if estimator in ("kl", "k1"):
         return difference
@@ -13,6 +14,6 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator) 
         return difference.abs()
     if estimator in ("mse", "k2"):
         return difference.square() / 2
-    # Beyond 20 the cap holds anyway; the clamp keeps an infinite exponential out of the backward pass.
+    # k3 is capped at 10 anyway. Clamping first keeps an infinite exponential out of the backward pass.
     difference = difference.clamp(-20, 20)
     return ((-difference).expm1() + difference).clamp(max=10)

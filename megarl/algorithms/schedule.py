@@ -1,4 +1,4 @@
-"""The learning rate and the clip as functions of the rollout step, so that resuming has no state to get wrong."""
+"""The learning rate and the clip range as pure functions of the rollout step, so resuming needs no scheduler state."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from megarl.config.schema import AlgorithmConfig, OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
-    """The rate of every update in `step`, which counts from 1. No step is wasted on a rate of zero."""
+    """Return the learning rate of every update in `step` of `steps`, counted from 1. Warm-up starts above zero."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     if config.schedule == "constant":
@@ -19,6 +19,7 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
 
 
 def with_scheduled_clip(config: AlgorithmConfig, step: int, steps: int) -> AlgorithmConfig:
+    """Return a copy of the config with the clip range that `algorithm.clip_schedule` gives `step` of `steps`."""
     progress = (step - 1) / max(steps - 1, 1)
     scales = {"constant": 1, "linear_decay": 1 - progress / 2, "cosine_decay": (1 + math.cos(math.pi * progress)) / 2}
     scale = scales[config.clip_schedule]

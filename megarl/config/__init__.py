@@ -1,1 +1,1 @@
-"""The strict configuration. Imports no torch."""
+"""The config: its schema, how it is loaded and checked, and how it is printed. This folder imports no torch."""

@@ -1,10 +1,10 @@
-"""Keys of verl, as the ACPO and RISE repositories spell them, and what each means here."""
+"""Maps verl's keys, including those that the ACPO and RISE repositories add, to megarl's."""
 
 from megarl.core.errors import UserError
 
 _ACTOR = "actor_rollout_ref.actor."
 
-# These work as overrides.
+# These keys are accepted as overrides.
 ALIASES = {
     f"{_ACTOR}variance_alpha": "algorithm.acpo_alpha",
     f"{_ACTOR}variance_base_clip": "algorithm.acpo_base",
@@ -25,7 +25,7 @@ ALIASES = {
 }
 ACPO_SWITCH = f"{_ACTOR}use_variance_adaptive_clip"
 
-# These are errors that name ours: many count in other units, or come with others that have no meaning here.
+# These keys are refused with a message that names ours, since many use other units or depend on keys that megarl lacks.
 COUNTERPARTS = {
     "actor_rollout_ref.model.path": "model.path",
     "actor_rollout_ref.model.enable_gradient_checkpointing": "train.recompute",
@@ -82,7 +82,7 @@ _VERL_SECTIONS = ("actor_rollout_ref", "trainer", "reward_model")
 
 
 def translate(key: str, text: str) -> tuple[str, str]:
-    """An override in our own terms. Hydra's leading plus is dropped."""
+    """Return an override's key and value in megarl's terms, or refuse a verl key. Hydra's leading `+` is dropped."""
     key = key.lstrip("+")
     if key == ACPO_SWITCH:
         objectives = {"true": "acpo", "false": "clipped"}

@@ -1,4 +1,4 @@
-"""LaTeX that YAML's double quotes would turn into control characters."""
+"""Detects LaTeX commands that YAML's double quotes would turn into control characters."""
 
 import re
 
@@ -17,7 +17,7 @@ _COMMAND = re.compile(
 
 
 def check_escapes(text: str, place: object) -> None:
-    """Refuse a command such as `\\boxed` inside double quotes. Other faults are left to the YAML parser."""
+    """Refuse a command such as `\\boxed` inside double quotes. Other mistakes are left to the YAML parser."""
 
     def locate(line: int) -> str:
         return f"{place}, line {line + 1}" if "\n" in text else str(place)

@@ -1,4 +1,4 @@
-"""From YAML files and dotted overrides to a checked Config."""
+"""Loads a Config from YAML files and dotted overrides, and checks it."""
 
 import io
 import os
@@ -21,7 +21,7 @@ from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
 from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.row_sources import overrides_for_live_source, row_source
-from megarl.config.rules import check_addresses, check_reward_file, check_rules
+from megarl.config.rules import check_reward_file, check_rules, check_urls
 from megarl.config.schema import Config, RewardConfig
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
 from megarl.core.errors import UserError
@@ -29,7 +29,7 @@ from megarl.core.text_files import open_text
 
 OmegaConf.register_resolver("megarl.shipped", lambda path: str(SHIPPED / path), replace=True)
 
-# These come after the files and before the overrides.
+# These environment variables win over the files, and overrides win over them.
 _VARIABLES = {
     "JUDGE_URL": "reward.judge_url",
     "JUDGE_MODEL": "reward.judge_model",
@@ -51,7 +51,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
-    """A training config serves too. Its training data is not read."""
+    """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
     config = load_any_config(path, [*overrides, "data.train=null", *overrides_for_live_source()])
     if not config.data.eval:
         raise UserError("data.eval is required: the benchmarks to score.")
@@ -59,6 +59,7 @@ def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
 
 
 def load_any_config(path: Path, overrides: Sequence[str]) -> Config:
+    """Load and check a config without requiring any data in it."""
     config = _merge(path, overrides)
     config.run.dir = config.run.dir or f"runs/{path.stem}"
     check_rules(config)
@@ -66,15 +67,17 @@ def load_any_config(path: Path, overrides: Sequence[str]) -> Config:
 
 
 def load_reward_config(overrides: Sequence[str]) -> RewardConfig:
+    """Return the `reward` section from overrides alone, for `megarl grade`."""
     if other := next((override for override in overrides if not override.startswith("reward.")), None):
         raise UserError(f"Only reward.* keys apply here, not {other}.")
     config = _merge(None, overrides)
-    check_addresses(config)
+    check_urls(config)
     check_reward_file(config.reward)
     return config.reward
 
 
 def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
+    """Merge the defaults, the method's defaults, the files, the environment and the overrides. Later ones win."""
     overrides = [*(f"{key}={os.environ[name]}" for name, key in _VARIABLES.items() if os.environ.get(name)), *overrides]
     try:
         layers = [
@@ -99,6 +102,7 @@ def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
 
 
 def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, Any]]:
+    """Return the contents of the files that `path` extends, in order, and then its own."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself, through {extended_by[-1]}. Remove one `extends`.")
     try:
@@ -128,6 +132,7 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, An
 
 
 def _parse_override(override: str) -> dict[str, Any]:
+    """Return one `key=value` override as a nested mapping."""
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"An override is written key=value, such as optim.lr=1e-6, not {override!r}.")

@@ -1,4 +1,4 @@
-"""The recipes that ship with megarl."""
+"""Finds the recipes, which are the config files in `conf/` that ship with megarl."""
 
 from pathlib import Path
 
@@ -10,11 +10,12 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 
 
 def recipes() -> dict[str, Path]:
+    """Return each recipe's file by its name."""
     return {path.stem: path for path in sorted((SHIPPED / "conf").glob("*.yaml"))}
 
 
 def find_config(setting: str, given: str | Path, folder: Path = Path()) -> Path:
-    """A file, from `folder`, or else a recipe by its bare name."""
+    """Return the file `given`, relative to `folder`, or else the recipe of that name. Errors name `setting`."""
     path, name = folder / given, str(given)
     if path.is_file() or not name.replace("_", "").isalnum():
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Settings that are valid one by one but cannot be honoured together."""
+"""Refuses settings that are valid one by one but contradict each other."""
 
 import re
 from operator import attrgetter
@@ -12,20 +12,21 @@ from megarl.core.redaction import HIDDEN
 
 
 def plugin_references(config: Config) -> list[tuple[str, str]]:
-    """The settings that name the user's own code, each with that name."""
+    """Return each setting that names the user's own code, paired with that name."""
     values = {key: attrgetter(key)(config) for key in PLUGIN_SETTINGS}
     named = [(key, name) for key, value in values.items() for name in (value if isinstance(value, list) else [value])]
     return [(key, name) for key, name in named if name not in PLUGIN_SETTINGS[key]]
 
 
-def check_addresses(config: Config) -> None:
+def check_urls(config: Config) -> None:
+    """Refuse a judge without a URL, and any service URL that is malformed."""
     if config.reward.name == "judge" and not config.reward.path and not config.reward.judge_url:
         raise UserError(
             "reward.name=judge needs JUDGE_URL or reward.judge_url. Without a judge, use f1 or exact_match."
         )
     for key in ("reward.judge_url", "tools.search_url", "tools.reader_url", "tools.summary_url"):
         if (url := attrgetter(key)(config)) and not re.fullmatch(r"https?://[^/\s<]+(/[^\s<]*)?", url):
-            raise UserError(f"{key} must be a whole address that starts with http:// or https://.")
+            raise UserError(f"{key} must be a full URL that starts with http:// or https://.")
 
 
 def check_reward_file(reward: RewardConfig) -> None:
@@ -35,6 +36,7 @@ def check_reward_file(reward: RewardConfig) -> None:
 
 
 def check_rules(config: Config) -> None:
+    """Raise a UserError for the first rule that the config breaks."""
     data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
     algorithm, rise, fp8 = config.algorithm, config.rise, config.fp8
     source = row_source(config)
@@ -46,7 +48,7 @@ def check_rules(config: Config) -> None:
                 f"{key} must be one of {', '.join(names)}, or file.py:name. Did you mean {nearest(location, names)}?"
             )
     if source.needs_engines:
-        check_addresses(config)
+        check_urls(config)
     check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
     rules = [
@@ -93,7 +95,8 @@ def check_rules(config: Config) -> None:
         ),
         (
             algorithm.correction not in ("auto", "none") and algorithm.old_logprobs == "sampler",
-            "With algorithm.old_logprobs=sampler the ratio already holds the correction. Set one of them back.",
+            "With algorithm.old_logprobs=sampler the ratio already holds the correction. "
+            "Set algorithm.correction=none or algorithm.old_logprobs=trainer.",
         ),
         (
             (fp8.first_layers_bf16 or fp8.last_layers_bf16) and fp8.recipe in (None, "delayed"),

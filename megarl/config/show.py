@@ -1,4 +1,4 @@
-"""A config as text for people and run folders, always without secrets."""
+"""Prints and compares configs, always with their secrets redacted."""
 
 import re
 from dataclasses import asdict
@@ -13,36 +13,37 @@ _REFERENCE_START = re.compile(r"(?P<backslashes>\\*)\$\{")
 
 
 def public_tree(config: Config) -> dict[str, dict[str, Any]]:
-    """The config as plain data. Only addresses and free-form mappings, such as `reward.kwargs`, can hold secrets."""
+    """Return the config as plain data, with secrets in URLs and in mappings such as `reward.kwargs` redacted."""
     return {
         section: {name: _redact(value) for name, value in values.items()} for section, values in asdict(config).items()
     }
 
 
 def to_yaml(config: Config) -> str:
+    """Return the config as the text of a YAML file, without its secrets."""
     return tree_to_yaml(public_tree(config))
 
 
 def tree_to_yaml(tree: dict[str, dict[str, Any]]) -> str:
-    """Return a config file that loads as these values."""
+    """Return the text of a YAML file that loads as these values."""
     return yaml.safe_dump(_escape_references(tree), sort_keys=False, allow_unicode=True)
 
 
 def differences(before: dict[str, dict[str, Any]], config: Config) -> dict[str, tuple[Any, Any]]:
-    """Old and new value of each changed key. A key that `before` lacks is newer than it, not changed."""
+    """Return the old and new value of each changed key. A key that `before` lacks was added since, and is left out."""
     changes = {
         f"{section}.{name}": (old, value)
         for section, values in public_tree(config).items()
         for name, value in values.items()
         if (old := before.get(section, {}).get(name, value)) != value
     }
-    # These defaults have become `auto`, which trains the same, except that `delayed` now takes another format.
+    # Older runs saved these former defaults. `auto` trains the same, except that it gives `delayed` another format.
     former = {"train.head_chunk": 512} | ({} if config.fp8.recipe == "delayed" else {"fp8.format": "e4m3"})
     return {key: change for key, change in changes.items() if key not in former or change != (former[key], "auto")}
 
 
 def _escape_references(value: Any) -> Any:
-    """Write `${` as text. Backslashes before it are escapes too, so they are doubled."""
+    """Escape each `${`, so that OmegaConf reads it as text. Backslashes before it are doubled."""
     if isinstance(value, list):
         return [*map(_escape_references, value)]
     if isinstance(value, dict):

@@ -1,6 +1,8 @@
-"""Holds plain values to the schema's types and bounds.
+"""Checks and converts a config's values against the schema's types and bounds.
 
-OmegaConf's own structured configs neither convert inside unions nor say what would be valid.
+OmegaConf's structured configs neither convert inside unions nor say what would be valid. pydantic's lax mode takes
+`true` for a number and keeps "null" and "2" as text wherever text is allowed; its strict mode refuses the text that
+environment variables give. Either would change what existing configs mean.
 """
 
 import math
@@ -23,6 +25,7 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true, false", str: "t
 
 
 def unknown_key(key: str) -> UserError:
+    """Return the error for a key that is no setting, with the nearest one that is."""
     if key in SECTIONS:
         example = next(name for name in SETTINGS if name.startswith(f"{key}."))
         return UserError(f"{key} is a section, not a value. Set a key inside it, such as {example}.")
@@ -34,6 +37,7 @@ def unknown_key(key: str) -> UserError:
 
 
 def check_keys(tree: dict[Any, Any]) -> None:
+    """Refuse unknown keys in one file or override, before it is merged with the others."""
     for section, values in tree.items():
         if not isinstance(values, dict) or (not values and section not in SECTIONS):
             raise unknown_key(str(section))
@@ -46,6 +50,7 @@ def check_keys(tree: dict[Any, Any]) -> None:
 
 
 def build_config(tree: dict[str, dict[str, Any]]) -> Config:
+    """Return the Config for a merged and resolved tree, with every value checked."""
     return Config(**{
         name: SECTIONS[name](**{key: _checked(f"{name}.{key}", value) for key, value in values.items()})
         for name, values in tree.items()
@@ -53,11 +58,12 @@ def build_config(tree: dict[str, dict[str, Any]]) -> Config:
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
+    """Return the members of a union type, or the type alone."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
 def describe(kind: Any) -> str:
-    """What a setting of this type accepts, in words."""
+    """Return what a setting of this type accepts, in words."""
 
     def words(option: Any) -> Iterator[str]:
         if get_origin(option) is Literal:
@@ -74,7 +80,9 @@ def describe(kind: Any) -> str:
 
 
 def _checked(key: str, value: Any) -> Any:
+    """Return the value as the first of the setting's types that accepts it, or raise a UserError."""
     setting = SETTINGS[key]
+    # An empty list is valid only where it is the default.
     if value == [] == setting.default_factory():  # type: ignore[operator]
         return []
     for option in alternatives(setting.type):
@@ -95,7 +103,7 @@ def _checked(key: str, value: Any) -> Any:
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    """`value` as a `kind`, or ValueError. Text is parsed, because environment variables give text."""
+    """Convert `value` to `kind`, or raise ValueError. Text is parsed, because environment variables give text."""
     origin = get_origin(kind)
     if origin is Literal and value in get_args(kind):
         return value

@@ -1,4 +1,4 @@
-"""A row's answer, and the worked solution that it may be part of."""
+"""Extracts a record's gold answer, and the worked solution that it may be part of."""
 
 from decimal import Decimal
 from typing import Any
@@ -8,7 +8,7 @@ from megarl.data.numbers import number_text
 
 
 def as_answer(value: Any) -> Any:
-    """Numbers become text, a list of one its item, and GSM8K's worked solution its last line."""
+    """Normalize a gold answer: write a number as text, unwrap a list of one, and take what follows GSM8K's `####`."""
     if isinstance(value, str):
         result = _result_line(value) if "####" in value else None
         return value if result is None else result

@@ -1,4 +1,4 @@
-"""Finding a response's final answer."""
+"""Finds the last `\\boxed{}` in a text."""
 
 import re
 
@@ -7,7 +7,7 @@ _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def last_boxed(text: str) -> str | None:
-    """The contents of the last box, or None if there is none or it is never closed."""
+    """Return the contents of the last box, or None if there is none or it is never closed."""
     _, opening, rest = text.rpartition(_OPENING)
     if not opening:
         return None

@@ -1,4 +1,4 @@
-"""Rendering a chat, and what a model's chat template tells about its replies. Sample chats are rendered to find out."""
+"""Renders chats, and finds a chat template's end of turn and reasoning markers by rendering sample chats."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""A row's prompt: plain text, or a chat without the reply that closes it."""
+"""Reads a record's prompt, which is plain text or a chat, and separates any final assistant reply from it."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ _MESSAGE_KEYS = {"role", "content"}
 
 
 def split_prompt(value: Any, place: str) -> tuple[str | Messages, str | None]:
-    """Return a prompt, and apart from it the assistant's message that closes it if it is such a chat."""
+    """Return the prompt without its final assistant messages, and their text, or None if it has none."""
     if isinstance(value, str) and value.startswith("["):
         value = _chat_in_text(value, place)
     if isinstance(value, str):
@@ -40,7 +40,7 @@ def split_prompt(value: Any, place: str) -> tuple[str | Messages, str | None]:
     while messages and messages[-1]["role"].lower() in _ASSISTANT_ROLES:
         closing.insert(0, messages.pop()["content"])
     if closing and all(message["role"] == "system" for message in messages):
-        messages = []  # Nothing is left that asks anything.
+        messages = []  # No user message is left, so there is no prompt.
     return messages, "\n".join(closing) or None
 
 
@@ -51,7 +51,9 @@ def _chat_in_text(text: str, place: str) -> Any:
     if not _CHAT_FROM_PANDAS.match(text):
         return text
     if isinstance(chat := restore_cell(text), str):
-        raise UserError(f"{place}: the prompt starts like a chat, but is no whole list of messages. Is it cut short?")
+        raise UserError(
+            f"{place}: the prompt starts like a chat, but is not a complete list of messages. Is it cut short?"
+        )
     return chat
 
 

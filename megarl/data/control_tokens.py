@@ -1,4 +1,4 @@
-"""Keeping text that spells a control token, such as `<|im_end|>`, from being encoded as that token.
+"""Keeps text that spells a control token, such as `<|im_end|>`, from being encoded as that token.
 
 Escaping puts a mark inside the spelling, so that the token is not matched. Encoding then removes the mark.
 """
@@ -21,7 +21,7 @@ _TOOL_TAGS = (
 
 
 class _Spellings:
-    """A set of tokens whose spellings are escaped."""
+    """Escapes the spellings of a set of tokens."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         any_token = "|".join(re.escape(token) for token in tokens if len(token) > 1) or "(?!)"
@@ -53,7 +53,7 @@ class ControlTokens:
         return self._added.escape(text.encode(errors="replace").decode())
 
     def escape_messages(self, messages: Messages) -> Messages:
-        """Escape every text in the messages, such as an earlier call's arguments, but their roles."""
+        """Escape every string in the messages except their roles, including the arguments of earlier tool calls."""
         return [self._escape_value(m, m["role"] == "tool") | {"role": m["role"]} for m in messages]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -75,7 +75,7 @@ class ControlTokens:
 
     @cached_property
     def _unescaping_backend(self) -> Any:
-        """A copy of the tokenizer that removes the marks after it has matched the added tokens.
+        """Return a copy of the tokenizer that removes the marks after it has matched the added tokens.
 
         Encoding the two sides of a mark apart would be simpler, but SentencePiece would put a space between them.
         """
@@ -95,5 +95,5 @@ class ControlTokens:
 
 
 def unescape(text: str) -> str:
-    """Return escaped text as it was."""
+    """Return the text without the marks that escaping added."""
     return text.replace(_MARK, "")

@@ -1,4 +1,4 @@
-"""The usual names of a row's fields, and how a name finds its value however it is spelled."""
+"""Lists the usual names of a record's fields, and looks up a value by name regardless of case and separators."""
 
 import re
 from collections.abc import Collection
@@ -13,13 +13,13 @@ ANSWER_FIELDS = (
     "reward_model.ground_truth", "answer", "final_answer", "ground_truth", "metadata.answer", "gt", "golden_answers",
 )  # fmt: skip
 SOLUTION_FIELDS = ("solution", "canonical_solution", "rationale")
-TEXT_FIELDS = ("response", "text", "contents", "passage")  # Of the files that are graded or searched.
+TEXT_FIELDS = ("response", "text", "contents", "passage")  # Used by graded files and by corpora.
 ABSENT: Any = object()
 
 
 @lru_cache(4096)
 def field_name(written: str) -> str:
-    """`Final Answer `, `final-answer` and `finalAnswer` all mean `final_answer`."""
+    """Return a name in snake case: `Final Answer `, `final-answer` and `finalAnswer` all give `final_answer`."""
     return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", written.strip())).casefold()
 
 

@@ -1,4 +1,4 @@
-"""Finding prompts that give their answer away, and held-out problems that are also trained on."""
+"""Finds prompts that give their answer away, and held-out problems that are also trained on."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -9,18 +9,18 @@ from megarl.core.records import Problem, prompt_text
 from megarl.data.prompts import templated_prompt
 from megarl.data.template import fill_template
 
-_SHORTEST_SOLUTION = 20  # Without its spaces. Shorter text can stand in a question by chance.
+_SHORTEST_SOLUTION = 20  # Without its spaces. Shorter text can occur in a question by chance.
 _SHORTEST_INSTRUCTION = 5  # In words. Questions share fewer by chance, such as "What is the".
 _SHORTEST_QUESTION = 5  # In words. With fewer, such as a number, the instruction is the question.
 _WORD_OR_SPACE = re.compile(r"\S+|\s+")
-_FORMULA_MARKS = ("$", "\\(", "\\)", "\\[", "\\]")
+_MATH_DELIMITERS = ("$", "\\(", "\\)", "\\[", "\\]")
 _BEFORE_ANSWER = r"(?:\\boxed\{|####|\banswer(?: is)?:?|<answer>)[\s$*]*"
 _AFTER_ANSWER = r"[ $*.]*(?:\}|</answer>|$)"
 
 
 def comparable(text: str) -> str:
-    """Return the text without what its copies differ in: spacing, case and the marks around formulas."""
-    for mark in _FORMULA_MARKS:
+    """Normalize a text for comparison: lower its case, and remove whitespace and the delimiters of formulas."""
+    for mark in _MATH_DELIMITERS:
         text = text.replace(mark, "")
     return "".join(text.split()).lower()
 
@@ -35,7 +35,7 @@ def holding_their_solution(problems: Sequence[Problem], prompts: Sequence[str]) 
 
 
 def shared_instructions(sample: Iterable[Problem]) -> set[tuple[str, str]]:
-    """Return the opening and the ending that a source puts around all its questions, for each source that does."""
+    """Return the (prefix, suffix) of instructions that a source puts around all its questions, for each that does."""
     questions: dict[str, set[str]] = {}
     for problem in sample:
         questions.setdefault(problem.source, set()).add(problem.question)
@@ -55,7 +55,7 @@ def also_trained_on(
     config: DataConfig,
     instructions: Collection[tuple[str, str]] = (),
 ) -> list[Problem]:
-    """Return the held-out problems that ask what a training problem asks, with or without such instructions."""
+    """Return the held-out problems that also occur in training, with or without the shared `instructions`."""
     numbers: dict[str, list[int]] = {}
     for number, problem in enumerate(held_out):
         for question in _questions(problem, config, instructions):
@@ -82,7 +82,7 @@ def _holds_solution(problem: Problem, prompt: str) -> bool:
 
 
 def _states_own_answer(problem: Problem, prompt: str, problems: Sequence[Problem], prompts: Sequence[str]) -> bool:
-    """Say whether the prompt states the answer more often than those of other problems, which share its examples."""
+    """Return whether the prompt states its answer more often than other prompts do, as their few-shot examples may."""
     if not isinstance(problem.answer, str) or problem.answer not in prompt:
         return False
     stated = re.compile(_BEFORE_ANSWER + re.escape(problem.answer) + _AFTER_ANSWER, re.IGNORECASE | re.MULTILINE)
@@ -97,12 +97,12 @@ def _states_own_answer(problem: Problem, prompt: str, problems: Sequence[Problem
 
 
 def _questions(problem: Problem, config: DataConfig, instructions: Collection[tuple[str, str]]) -> set[str]:
-    """Return what the user asks, with the template's fields. verl's files also keep it without their instructions."""
+    """Return the normalized forms of a problem's question: with the template, and without any instructions."""
     prompt = templated_prompt(problem, config)
     if not isinstance(prompt, str):
         prompt = prompt_text([message for message in prompt if message["role"] != "system"])
     questions = {comparable(prompt)}
-    bare = (problem.extra_info or {}).get("question")
+    bare = (problem.extra_info or {}).get("question")  # verl's files keep the bare question here.
     if isinstance(bare, str) and bare in problem.question:
         questions.add(comparable(fill_template(config.template, bare, problem)))
     for opening, ending in instructions:

@@ -1,4 +1,4 @@
-"""Numbers as text, with every digit that their file gave them."""
+"""Converts numbers to text without losing any digit that their file gave them."""
 
 from decimal import Decimal
 from typing import Any, Self

@@ -1,6 +1,5 @@
-"""Building the papers' data files from their sources, or from local copies."""
+"""Builds the ACPO and RISE papers' data files for `megarl data prepare`, from downloads or local copies."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from megarl.config.schema import DataConfig
 from megarl.core.errors import UserError, nearest
 from megarl.core.files import partial_path, publish
 from megarl.core.records import Messages, Problem
+from megarl.data.leaks import comparable
 from megarl.data.problems import read_problems
 from megarl.data.prompts import BOXED_SYSTEM
 from megarl.data.reading.readers import data_sources
@@ -26,7 +26,7 @@ _AIME2025 = "hf://opencompass/AIME2025?split=test&config=AIME2025"
 _MATH, _DEEPMATH = "xiaoyuanliu/math-gen-critique", "xiaoyuanliu/DeepMath-10K"
 
 
-def _dialogue(question: str) -> str:
+def _acpo_prompt(question: str) -> str:
     return (
         "Below, a user sets a problem and an assistant solves it. The assistant reasons between <think> and </think>, "
         "then gives the result between <answer> and </answer>. The result is read from \\boxed{}.\n"
@@ -34,20 +34,22 @@ def _dialogue(question: str) -> str:
     )
 
 
-def _chat(question: str) -> Messages:
+def _rise_prompt(question: str) -> Messages:
     return [{"role": "system", "content": BOXED_SYSTEM}, {"role": "user", "content": question}]
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Describes a paper's data: how a question becomes a prompt, and where each file comes from."""
+
     prompt: Callable[[str], str | Messages]
-    files: dict[str, tuple[str, ...]]  # By name, `train` first: its `data_source`, then where it comes from.
+    files: dict[str, tuple[str, ...]]  # Maps each file's name to its `data_source`, followed by its URLs.
 
 
 _MATH_VALIDATION = (_MATH, f"hf://{_MATH}?split=math_val")
 RECIPES = {
     "acpo": Recipe(
-        _dialogue,
+        _acpo_prompt,
         {
             "train": ("open_reasoner_zero", f"{_ORZ}/orz_math_57k_collected.json"),
             "test1": ("math500", f"{_ORZ}/eval_data/math500.json"),
@@ -57,34 +59,40 @@ RECIPES = {
             "test_aime2025": ("aime2025", f"{_AIME2025}-I", f"{_AIME2025}-II"),
         },
     ),
-    "rise-math": Recipe(_chat, {"train": (_MATH, f"hf://{_MATH}?split=simplerl"), "test": _MATH_VALIDATION}),
-    "rise-deepmath": Recipe(_chat, {"train": (_DEEPMATH, f"hf://{_DEEPMATH}"), "test": _MATH_VALIDATION}),
+    "rise-math": Recipe(_rise_prompt, {"train": (_MATH, f"hf://{_MATH}?split=simplerl"), "test": _MATH_VALIDATION}),
+    "rise-deepmath": Recipe(_rise_prompt, {"train": (_DEEPMATH, f"hf://{_DEEPMATH}"), "test": _MATH_VALIDATION}),
 }
 
 
 def prepare(recipe: Recipe, folder: Path, copies: dict[str, str]) -> Iterator[str]:
-    """Writes nothing unless every source can be read. Yields a line about each file."""
+    """Write the recipe's parquet files into `folder`, and yield a summary line for each.
+
+    `copies` maps a file's name to a local path that replaces its download. Nothing is written unless all can be read.
+    """
     for name in copies.keys() - recipe.files.keys():
         raise UserError(f"--source: the recipe has no file {name}. Did you mean {nearest(name, recipe.files)}?")
     refuse_existing([folder / f"{name}.parquet" for name in recipe.files])
     read = {
         name: _read(name, [copies[name]] if name in copies else places) for name, (_, *places) in recipe.files.items()
     }
-    trained = {_comparable(problem) for problem in read["train"][0]}
+    trained = {comparable(problem.question) for problem in read["train"][0]}
     folder.mkdir(parents=True, exist_ok=True)
     for name, (problems, skipped) in read.items():
         path, split = folder / f"{name}.parquet", "train" if name == "train" else "test"
         rows = [_row(recipe, recipe.files[name][0], split, *numbered) for numbered in enumerate(problems)]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), partial_path(path))
         publish(partial_path(path), path)
-        seen = [index for index, problem in enumerate(problems) if split == "test" and _comparable(problem) in trained]
-        overlap = (
-            f", {len(seen)} also in the training set{f' (index {seen})' if seen else ''}" if split == "test" else ""
-        )
+        overlap = _describe_overlap(problems, trained) if split == "test" else ""
         yield f"{path}: {len(rows)} problems, {skipped} rows skipped{overlap}"
 
 
+def _describe_overlap(problems: list[Problem], trained: set[str]) -> str:
+    seen = [index for index, problem in enumerate(problems) if comparable(problem.question) in trained]
+    return f", {len(seen)} also in the training set" + (f" (index {seen})" if seen else "")
+
+
 def _read(name: str, places: list[str]) -> tuple[list[Problem], int]:
+    """Return the problems at these URLs or paths, and the number of skipped rows."""
     with tempfile.TemporaryDirectory() as scratch:
         local = [download(name, place, Path(scratch)) if place.startswith("https://") else place for place in places]
         files = [read_problems(source, DataConfig(), needs_answer=True) for source in data_sources(name, local)]
@@ -92,11 +100,13 @@ def _read(name: str, places: list[str]) -> tuple[list[Problem], int]:
 
 
 def refuse_existing(paths: list[Path]) -> None:
+    """Raise a UserError if any of the paths exists."""
     for path in filter(Path.exists, paths):
         raise UserError(f"{path} already exists. Remove it, or choose another folder.")
 
 
 def download(name: str, url: str, folder: Path) -> str:
+    """Download a file into `folder` and return its path. `name` is the file's name for `--source`."""
     path = folder / url.rpartition("/")[2]
     try:
         path.write_bytes(httpx.get(url, follow_redirects=True, timeout=120).raise_for_status().content)
@@ -105,12 +115,8 @@ def download(name: str, url: str, folder: Path) -> str:
     return str(path)
 
 
-def _comparable(problem: Problem) -> str:
-    """Copies of a problem differ in spacing, case and how they mark formulas."""
-    return re.sub(r"\s|\$|\\[()\[\]]", "", problem.question).lower()
-
-
 def _row(recipe: Recipe, source: str, split: str, index: int, problem: Problem) -> dict[str, Any]:
+    """Return a problem as a row in verl's parquet schema."""
     question, answer = problem.question, str(problem.answer[0] if isinstance(problem.answer, list) else problem.answer)
     return {
         "data_source": source,

@@ -1,4 +1,4 @@
-"""Building the agents' question files."""
+"""Builds the agent recipes' question files for `megarl data prepare`."""
 
 import json
 import tempfile
@@ -23,6 +23,7 @@ _HELD_OUT_EVERY = 5
 
 
 def prepare_asearcher(folder: Path, copy: str | None, limit: int | None) -> Iterator[str]:
+    """Write up to `limit` ASearcher questions to `train.jsonl`, and yield a summary line. `copy` is a local source."""
     refuse_existing([folder / "train.jsonl"])
     (source,) = data_sources("--source", copy or _ASEARCHER)
     skipped = 0
@@ -43,7 +44,10 @@ def prepare_asearcher(folder: Path, copy: str | None, limit: int | None) -> Iter
 
 
 def prepare_xquad(folder: Path, copy: str | None, limit: int | None) -> Iterator[str]:
-    """Each row keeps its passage. The questions on every fifth passage are held out."""
+    """Write XQuAD's questions to `train.jsonl` and `test.jsonl`, and yield a summary line for each.
+
+    Each record keeps its passage. The questions on every fifth passage are held out.
+    """
     refuse_existing([folder / "train.jsonl", folder / "test.jsonl"])
     with tempfile.TemporaryDirectory() as scratch:
         (source,) = data_sources("--source", copy or download("train", _XQUAD, Path(scratch)))

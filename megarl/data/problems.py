@@ -1,4 +1,4 @@
-"""Records to problems: a prompt, an answer, a worked solution and the row's other columns."""
+"""Turns records into problems: a prompt, an answer, a worked solution and the record's other columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,20 +12,20 @@ from megarl.core.records import Problem
 from megarl.data.answers import answer_in_reply, as_answer, worked_solution
 from megarl.data.boxed import last_boxed
 from megarl.data.chats import split_prompt
+from megarl.data.column_roles import ColumnRoles, Location, first_filled
 from megarl.data.fields import PROMPT_FIELDS, field_name, with_plain_names
-from megarl.data.layout import Layout, Location, first_filled
 from megarl.data.reading.readers import Source, read_written_records
-from megarl.data.reading.tables import Columns
+from megarl.data.reading.tables import KnownColumns
 from megarl.data.reading.text import check_characters
 from megarl.data.store import ProblemStore, new_problem
 from megarl.data.template import field_text, fill_template, named_fields
 
-_MOST_LAYOUTS = 1000
+_MAX_CACHED_ROLES = 1000
 
 
 @dataclass
 class ProblemFile:
-    """What was read from one source."""
+    """Holds the problems read from one source, and what was skipped or unused."""
 
     problems: ProblemStore = field(default_factory=ProblemStore)
     skipped: list[str] = field(default_factory=list)  # For each row without a prompt or an answer, where it is.
@@ -34,19 +34,19 @@ class ProblemFile:
 
 def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit: int | None = None) -> ProblemFile:
     """Read a source's first `limit` rows, or all. A row without a prompt or a needed answer is skipped."""
-    read, first_gap = ProblemFile(), None
+    read, first_error = ProblemFile(), None
     builder = _ProblemBuilder(source.name, config)
     needs_answer = needs_answer or bool(config.answer_key)
     for place, record in islice(read_written_records(source, builder.columns), limit):
         problem = builder.build(record, place)
         if not problem.prompt or (problem.answer is None and needs_answer):
             what, named = ("answer", config.answer_key) if problem.prompt else ("prompt", config.prompt_key)
-            first_gap = first_gap or _missing_field(place, record, what, named)
+            first_error = first_error or _missing_field(place, record, what, named)
             read.skipped.append(f"{place} has no {what}")
         else:
             read.problems.append(problem)
     if not read.problems:
-        raise first_gap or UserError(f"{source.given} holds no problems.")
+        raise first_error or UserError(f"{source.given} holds no problems.")
     read.unused_fields = list(builder.unused_fields)
     return read
 
@@ -76,11 +76,11 @@ class _ProblemBuilder:
         self._source_name, self._config = source_name, config
         self._named = named_fields(config.template, config.answer_key)
         self._shows_prompt = any(placeholder.name == "prompt" for placeholder in placeholders(config.template))
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._roles_by_columns: dict[tuple[str, ...], ColumnRoles] = {}
         self._is_field: dict[str, bool] = {}
         self.unused_fields: dict[str, None] = {}
-        usual = Columns()
-        self.columns = Columns(
+        usual = KnownColumns()
+        self.columns = KnownColumns(
             usual.texts | {field_name(key) for key in [config.prompt_key] if key},
             usual.answers | {field_name(key) for key in [config.answer_key] if key},
             usual.others | {field_name(named.name) for named in self._named if not self._shows_prompt},
@@ -88,16 +88,16 @@ class _ProblemBuilder:
 
     def build(self, record: dict[str, Any], place: str) -> Problem:
         """Return the record's problem, whose prompt is empty and whose answer is None if the record has none."""
-        layout = self._layouts.get(tuple(record)) or self._new_layout(record)
-        if layout.has_synonyms:
+        roles = self._roles_by_columns.get(tuple(record)) or self._new_roles(record)
+        if roles.has_synonyms:
             with_plain_names(record, place)
-        written_prompt, prompt_at = first_filled(record, layout.prompts)
+        written_prompt, prompt_at = first_filled(record, roles.prompts)
         prompt, reply = split_prompt(written_prompt, place) if prompt_at else ("", None)
-        raw_answer, answer_at = first_filled(record, layout.answers)
-        extra_info = layout.other_columns(record, prompt_at, answer_at)
+        raw_answer, answer_at = first_filled(record, roles.answers)
+        extra_info = roles.other_columns(record, prompt_at, answer_at)
 
         answer = as_answer(raw_answer)
-        solution, solution_at = first_filled(record, layout.solutions)
+        solution, solution_at = first_filled(record, roles.solutions)
         if not answer_at and not self._config.answer_key:
             if boxed := last_boxed(str(solution)):  # Minerva and MATH have it only there.
                 answer, raw_answer, answer_at = as_answer(boxed), solution, solution_at
@@ -105,7 +105,7 @@ class _ProblemBuilder:
                 answer = answer_in_reply(reply)
         check_characters(answer, "answer", place)
 
-        source = record[layout.source] if layout.source else None
+        source = record[roles.source] if roles.source else None
         values = {
             "prompt": prompt,
             "answer": answer,
@@ -116,21 +116,23 @@ class _ProblemBuilder:
             "raw_answer": raw_answer,
         }
         problem = new_problem(values)
-        return self._with_named_fields(problem, layout, prompt_at, place) if self._named else problem
+        return self._with_named_fields(problem, roles, prompt_at, place) if self._named else problem
 
-    def _new_layout(self, record: dict[str, Any]) -> Layout:
-        if len(self._layouts) == _MOST_LAYOUTS:
-            self._layouts.clear()
-        layout = self._layouts[tuple(record)] = Layout(tuple(record), self._config, self._named)
-        self.unused_fields |= dict.fromkeys(layout.unused(record, self._shows_prompt))
-        return layout
+    def _new_roles(self, record: dict[str, Any]) -> ColumnRoles:
+        if len(self._roles_by_columns) == _MAX_CACHED_ROLES:
+            self._roles_by_columns.clear()
+        roles = self._roles_by_columns[tuple(record)] = ColumnRoles(tuple(record), self._config, self._named)
+        self.unused_fields |= dict.fromkeys(roles.unused(record, self._shows_prompt))
+        return roles
 
-    def _with_named_fields(self, problem: Problem, layout: Layout, prompt_at: Location | None, place: str) -> Problem:
-        """Check the fields that the template names. Without a column for the prompt, they are the prompt."""
-        is_made_of_fields = not self._shows_prompt and not layout.prompts and not self._config.prompt_key
+    def _with_named_fields(
+        self, problem: Problem, roles: ColumnRoles, prompt_at: Location | None, place: str
+    ) -> Problem:
+        """Check the fields that the template names. If no column holds a prompt, build it from those fields."""
+        is_made_of_fields = not self._shows_prompt and not roles.prompts and not self._config.prompt_key
         if not problem.prompt and not (is_made_of_fields and problem.extra_info):
             return problem
-        if prompt_at in layout.named and not isinstance(problem.prompt, str):
+        if prompt_at in roles.named and not isinstance(problem.prompt, str):
             raise UserError(f"data.template names a whole chat in {place}. Write {{prompt}} for its last user message.")
         texts = []
         for placeholder in self._named:
@@ -151,6 +153,7 @@ class _ProblemBuilder:
 
 
 def _missing_field(place: str, record: dict[str, Any], what: str, named: str | None) -> UserError:
+    """Return the error for a record without `what`, which is "prompt" or "answer"."""
     columns = [field_name(column) for column in record]
     if named and record and field_name(named) not in columns:
         return UserError(f"data.{what}_key: {place} has no {named!r}. Did you mean {nearest(named, columns)}?")

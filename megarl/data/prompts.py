@@ -1,4 +1,4 @@
-"""Problems to token ids, within the length limit."""
+"""Turns problems into prompts' token ids, within the length limit."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,17 +19,19 @@ from megarl.data.store import ProblemStore
 from megarl.data.template import fill_template
 
 BOXED_SYSTEM = "Think the problem through in steps, and write the final answer in \\boxed{}."
-_BATCH = 256  # Prompts that are tokenised in one call.
+_BATCH = 256  # Prompts that are tokenized in one call.
 
 
 @dataclass
 class PromptSet:
+    """Holds the problems that were kept, each with its prompt's token ids, and notes on those that were not."""
+
     problems: ProblemStore = field(default_factory=ProblemStore)
     ids: list[Ints] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    overlong: int = 0  # Dropped or cut, as the config says.
-    files: list[range] = field(default_factory=list)  # For each source, the numbers of its problems.
-    unused_fields: dict[str, list[str]] = field(default_factory=dict)  # By source, as it was given.
+    overlong: int = 0  # How many prompts `data.overlong` dropped or cut.
+    files: list[range] = field(default_factory=list)  # For each source, the indices of its problems.
+    unused_fields: dict[str, list[str]] = field(default_factory=dict)  # Keyed by `Source.given`.
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -91,13 +93,13 @@ def load_prompts(
     needs_answer: bool,
     reasoning: ReasoningMarkers | None = None,
 ) -> PromptSet:
-    """Read the sources' problems, and tokenise their prompts."""
+    """Read the sources' problems and tokenize their prompts. `data.overlong` handles those above `limit` tokens."""
     prompts, encoder = PromptSet(), PromptEncoder(config, tokenizer, reasoning)
     for source in sources:
         read, path, first = read_problems(source, config, needs_answer), source.given, len(prompts)
         prompts.skipped += read.skipped
         prompts.unused_fields[path] = read.unused_fields
-        problems, to_encode = tee(read.problems)  # The store unpickles a problem each time that it gives it out.
+        problems, to_encode = tee(read.problems)  # The store unpickles a problem on every access.
         encoded = zip(problems, encoder.encode_problems(to_encode, path), strict=True)
         for number, (problem, ids) in enumerate(encoded, 1):
             if len(ids) > limit:

@@ -1,4 +1,4 @@
-"""A list of problems that takes little memory, however many columns they have."""
+"""Stores a list of problems in little memory, however many columns they have."""
 
 import pickle
 import tempfile
@@ -24,13 +24,13 @@ def new_problem(values: dict[str, Any]) -> Problem:
 
 
 class ProblemStore(Sequence[Problem]):
-    """Problems, pickled in batches. Beyond `MEMORY_BYTES` they move to a temporary file that has no name."""
+    """Keeps problems pickled in batches, and spills them to an unnamed temporary file beyond `MEMORY_BYTES`."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()  # Threads share the file's position.
-        self._offsets = [0]  # Of each batch, and of the next one.
+        self._offsets = [0]  # The byte offset of each written batch, and of the next one.
         self._unwritten: list[dict[str, Any]] = []
         self._last_read: tuple[int, list[dict[str, Any]]] = -1, []  # Callers often ask for neighbours.
 

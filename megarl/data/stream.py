@@ -1,4 +1,4 @@
-"""The order in which training problems are drawn."""
+"""Decides the order in which training problems are drawn."""
 
 import math
 from dataclasses import replace
@@ -9,32 +9,37 @@ from megarl.core.seeds import seeded_order
 
 
 class PromptStream:
-    """Epoch after epoch of problems. A position always names the same problem, so a DataCursor is all the state."""
+    """Hands out positions in an endless sequence of epochs.
+
+    A position always maps to the same problem, so a DataCursor is all the state that resuming needs.
+    """
 
     def __init__(
         self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: DataCursor, multiple: int = 1
     ) -> None:
-        """An epoch is cut to a multiple of `multiple` after it is shuffled."""
+        """Start at the cursor. Each epoch is shuffled, and then cut to a multiple of `multiple` problems."""
         self._problems, self._seed, self._shuffle = problems, seed, shuffle
-        self._epoch = problems - problems % multiple
-        if not self._epoch:
+        self._epoch_length = problems - problems % multiple
+        if not self._epoch_length:
             raise UserError(f"data.drop_last leaves no step: rollout.prompts is above the {problems} problems.")
-        if ledger.problems not in (None, self._epoch):
+        if ledger.problems not in (None, self._epoch_length):
             raise UserError(
-                f"The run was trained on {ledger.problems} problems an epoch, and these settings give {self._epoch}. "
+                f"The run was trained on {ledger.problems} problems an epoch, and these settings give "
+                f"{self._epoch_length}. "
                 "Restore them, or start a new run.dir with model.path set to the checkpoint."
             )
-        self._end = epochs * self._epoch if epochs else math.inf
+        self._end = epochs * self._epoch_length if epochs else math.inf
         self._reissue = list(ledger.pending)
         self._order: tuple[int, Ints] | None = None
-        self.ledger = replace(ledger, problems=self._epoch)
+        self.ledger = replace(ledger, problems=self._epoch_length)
 
     @property
     def remaining(self) -> float:
+        """The number of positions left to hand out, which is infinite without a limit on epochs."""
         return len(self._reissue) + max(self._end - self.ledger.issued, 0)
 
     def issue(self, count: int) -> list[int]:
-        """The next positions. Those that an earlier process issued and never trained come first."""
+        """Return up to `count` next positions. Those that were pending when the run was resumed come first."""
         again, self._reissue = self._reissue[:count], self._reissue[count:]
         start = self.ledger.issued
         fresh = range(start, int(min(start + count - len(again), self._end)))
@@ -42,12 +47,13 @@ class PromptStream:
         return [*again, *fresh]
 
     def settle(self, positions: list[int]) -> DataCursor:
-        """The ledger once these positions are trained."""
+        """Mark these positions as trained, and return the new cursor."""
         self.ledger = replace(self.ledger, pending=tuple(sorted({*self.ledger.pending} - {*positions})))
         return self.ledger
 
     def problem_at(self, position: int) -> int:
-        epoch, offset = divmod(position, self._epoch)
+        """Return the index of the problem at a position."""
+        epoch, offset = divmod(position, self._epoch_length)
         if not self._shuffle:
             return offset
         if self._order is None or self._order[0] != epoch:

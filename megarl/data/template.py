@@ -1,4 +1,4 @@
-"""`data.template`: the text around a row's prompt, and the fields that it names."""
+"""Fills in `data.template`, the text around a prompt, with the prompt and the record's other fields."""
 
 import json
 import re
@@ -58,7 +58,10 @@ def field_text(placeholder: Placeholder, extra_info: dict[str, Any], place: str)
 
 
 def _names_answer(placeholder: Placeholder, answer_key: str | None) -> bool:
-    """Instructions say `Answer: {answer}` to show a form. A dotted name is always meant as a field."""
+    """Return whether a placeholder names the answer, perhaps by accident.
+
+    Instructions often say `Answer: {answer}` to show a format. A dotted name is always meant as a field.
+    """
     if placeholder.is_explicit or "." in placeholder.name:
         return False
     return field_name(placeholder.name) in (*ANSWER_FIELDS, field_name(answer_key or ""))

@@ -1,4 +1,4 @@
-"""PPO's credit assignment: token rewards, generalised advantage estimation, and the critic's loss."""
+"""PPO's per-token rewards, generalized advantage estimation (GAE), whitening and the value loss."""
 
 import math
 
@@ -18,21 +18,24 @@ def estimate(rewards: Floats, values: Floats, config: AlgorithmConfig) -> Floats
 
 
 def token_rewards(score: float, divergence: Floats, kl_reward: float) -> Floats:
-    """`divergence` is each token's old log-prob less its reference one. The score comes with the last token."""
+    """Return one row's per-token rewards, [tokens]: the KL penalty, plus the episode's score on the last token.
+
+    `divergence` is each token's old log-prob minus its reference log-prob.
+    """
     rewards = -kl_reward * divergence.astype(np.float64)
     rewards[-1] += score
     return rewards
 
 
 def generalized_advantages(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """For one row. The value past its end is 0."""
-    errors = rewards + gamma * np.append(values[1:].astype(np.float64), 0) - values
-    # Each round doubles the span that is summed, so a long row takes few.
+    """Return GAE for one row. All arrays are [tokens], and the value after the last token is 0."""
+    td_errors = rewards + gamma * np.append(values[1:].astype(np.float64), 0) - values
+    # A parallel scan: each round doubles the number of terms summed, so a row takes log2(tokens) rounds.
     span, decay = 1, gamma * lam
-    while span < len(errors):
-        errors[:-span] += decay * errors[span:]
+    while span < len(td_errors):
+        td_errors[:-span] += decay * td_errors[span:]
         span, decay = 2 * span, decay * decay
-    return errors
+    return td_errors
 
 
 def whitening_scale(rewards: Floats) -> float:
@@ -42,13 +45,13 @@ def whitening_scale(rewards: Floats) -> float:
 
 
 def whitening(count: float, total: float, squares: float) -> tuple[float, float]:
-    """The mean and the deviation of all the rollout's token advantages, from their sums."""
+    """Return the mean and standard deviation of `count` advantages, given their sum and their sum of squares."""
     mean = total / count
     return mean, (max(squares - total * mean, 0) / (count - 1) + 1e-8) ** 0.5
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether the clipped value gave it."""
-    plain = (values - returns).square()
-    bounded = (values.clamp(old_values - clip, old_values + clip) - returns).square()
-    return torch.where(bounded > plain, bounded, plain), bounded > plain
+    """Return PPO's clipped squared error, and where the clipped value set it. All tensors are [rows, positions]."""
+    unclipped = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return torch.where(clipped > unclipped, clipped, unclipped), clipped > unclipped

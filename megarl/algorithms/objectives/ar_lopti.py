@@ -1,4 +1,4 @@
-"""AR-Lopti: advantages are reweighted by probability, and unlikely and likely tokens train in separate passes."""
+"""AR-Lopti: advantage reweighting (AR) and low-probability token isolation (Lopti)."""
 
 from dataclasses import replace
 
@@ -7,6 +7,8 @@ from megarl.algorithms.objectives.interface import LossInputs, TokenLoss
 
 
 class ArLopti(Clipped):
+    """Scales advantages by the old probability, and trains unlikely and likely tokens in two separate passes."""
+
     def token_loss(self, inputs: LossInputs) -> TokenLoss:
         config, probability = self.config, inputs.old_logprobs.exp()
         advantages = (config.ar_alpha * probability + config.ar_tau) * inputs.advantages

@@ -7,19 +7,23 @@ from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenL
 
 
 class Clipped(Objective):
+    """Minimizes max(-A * ratio, -A * clip(ratio)), where A is the advantage."""
+
     def token_loss(self, inputs: LossInputs) -> TokenLoss:
         return self.clipped(inputs, self.config.clip_low, self.config.clip_high)
 
     def log_ratio(self, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+        """Return the log of the probability ratio, [rows, positions], clamped by `algorithm.log_ratio_clamp`."""
         bound = self.config.log_ratio_clamp
         return logprobs - old_logprobs if bound is None else (logprobs - old_logprobs).clamp(-bound, bound)
 
     def clipped(self, inputs: LossInputs, low: float | Tensor, high: float | Tensor) -> TokenLoss:
+        """Return the loss with the ratio clipped to [1 - low, 1 + high]. A tensor gives each token its own bound."""
         log_ratio, advantages = self.log_ratio(inputs.logprobs, inputs.old_logprobs), inputs.advantages
         ratio = log_ratio.exp()
-        plain, bounded = -advantages * ratio, -advantages * ratio.clamp(min=1 - low).clamp(max=1 + high)
-        is_clipped = bounded > plain
-        loss = torch.where(is_clipped, bounded, plain)
+        unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(min=1 - low).clamp(max=1 + high)
+        is_clipped = clipped > unclipped
+        loss = torch.where(is_clipped, clipped, unclipped)
 
         is_capped = torch.zeros_like(is_clipped)
         if (cap := self.config.dual_clip) is not None:

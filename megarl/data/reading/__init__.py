@@ -1,1 +1,1 @@
-"""Reading data files of every supported format into records."""
+"""Reads data files of every supported format into records."""

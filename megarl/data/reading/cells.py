@@ -1,4 +1,4 @@
-"""Lists and mappings that pandas wrote into a table's cell, in Python's or NumPy's notation."""
+"""Parses the lists and mappings that pandas writes into a table's cells, in Python's or NumPy's notation."""
 
 import ast
 import re

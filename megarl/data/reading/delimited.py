@@ -1,4 +1,4 @@
-"""CSV and TSV files."""
+"""Reads CSV and TSV files, finding their header and delimiter."""
 
 import csv
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ from typing import Any
 
 from megarl.core.errors import UserError
 from megarl.data.reading.shards import format_suffix
-from megarl.data.reading.tables import HEADER_WITHIN, Columns, no_header, table_records
+from megarl.data.reading.tables import HEADER_WITHIN, KnownColumns, no_header, table_records
 from megarl.data.reading.text import MAX_LINE, read_lines
 
-_QUOTING_SHOWS_WITHIN = 1000
+_QUOTING_SAMPLE_ROWS = 1000  # How many rows are examined to tell whether a TSV quotes its cells.
 
 
-def read_delimited(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Read the records below the header. What is above it is a title."""
+def read_delimited(path: Path, columns: KnownColumns) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the records below the header. Any lines above it are taken for a title, and skipped."""
     csv.field_size_limit(MAX_LINE)
     above, separator = _find_header(path, columns)
     rows = _tab_separated_rows(path, above) if separator == "\t" else _rows(path, above, separator)
@@ -26,15 +26,17 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str
 
 
 class _BadQuotes(UserError):
+    """A row's quotes are unbalanced."""
+
     def __init__(self, path: Path, line: int, error: csv.Error) -> None:
         super().__init__(f"{path}, line {line}: {error}. Close each quoted cell, and double the quotes inside it.")
         self.line = line
 
 
-def _find_header(path: Path, columns: Columns) -> tuple[int, str]:
+def _find_header(path: Path, columns: KnownColumns) -> tuple[int, str]:
     """Return the number of lines above the first one that names a known column, and the separator that shows it.
 
-    The names decide, since sniffers that go by counts take the commas and bars in prose and maths for separators.
+    Column names decide, since `csv.Sniffer` counts characters and mistakes commas and bars in the text for separators.
     """
     lines = list(islice(read_lines(path), HEADER_WITHIN))
     separators = "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|"
@@ -78,8 +80,9 @@ def _rows(path: Path, above: int, separator: str, **dialect: Any) -> Iterator[tu
 
 
 def _tab_separated_rows(path: Path, above: int) -> Iterator[tuple[int, list[str]]]:
-    """Spreadsheets quote a TSV's cells and most other programs do not, so a quote may be part of the text.
+    """Yield a TSV's rows like `_rows`, deciding whether its quotes delimit cells or are part of the text.
 
+    Spreadsheets quote a TSV's cells, and most other programs do not.
     Quotes count as text from the first row in which they are unbalanced or would swallow other rows.
     """
     width, is_quoted = 0, False
@@ -113,12 +116,12 @@ def _spans_rows(cells: list[str], width: int) -> bool:
 
 def _is_written_with_quotes(path: Path, above: int, width: int) -> bool:
     """Return whether the first rows have quoting that stray quotes cannot explain."""
-    lines = list(islice(read_lines(path), above, above + _QUOTING_SHOWS_WITHIN))
+    lines = list(islice(read_lines(path), above, above + _QUOTING_SAMPLE_ROWS))
     written = [cell.strip() for line in lines for cell in line.split("\t")]
     if '"' in lines[0] or any(cell[:1] == cell[-1:] == '"' and '""' in cell[1:-1] for cell in written):
         return True
     with suppress(_BadQuotes):
-        for _, cells in islice(_rows(path, above, "\t"), _QUOTING_SHOWS_WITHIN):
+        for _, cells in islice(_rows(path, above, "\t"), _QUOTING_SAMPLE_ROWS):
             if any("\t" in cell or "\n" in cell for cell in cells) and not _spans_rows(cells, width):
                 return True
     return False

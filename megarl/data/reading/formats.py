@@ -1,4 +1,4 @@
-"""One data file to records, by its format. Each record comes with the place that it came from."""
+"""Reads one data file according to its format. Each record is paired with its place, for error messages."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from megarl.data.fields import field_name
 from megarl.data.numbers import parse_float
 from megarl.data.reading.delimited import read_delimited
 from megarl.data.reading.nested import flatten_document
-from megarl.data.reading.tables import Columns
+from megarl.data.reading.tables import KnownColumns
 from megarl.data.reading.text import MAX_DOCUMENT, parse_json, read_lines
 from megarl.data.reading.workbooks import read_workbook
 
@@ -20,20 +20,20 @@ _decode_exactly = json.JSONDecoder(parse_float=parse_float).decode
 
 
 def numbered(place: str, records: Iterable[Any]) -> Records:
-    """Give each record its row's number as its place."""
+    """Yield each record with `PLACE, row N` as its place, and refuse any that is not a mapping."""
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise UserError(f"{place}, row {number} must be an object, not a {type(record).__name__}.")
         yield f"{place}, row {number}", record
 
 
-def _read_jsonl(path: Path, _: Columns) -> Records:
+def _read_jsonl(path: Path, _: KnownColumns) -> Records:
     """Read JSON lines, or a list, since published files often have each other's suffix."""
     is_list = next(filter(str.strip, read_lines(path)), "").lstrip().startswith("[")
     return _read_document(path) if is_list else _read_json_lines(path)
 
 
-def _read_json(path: Path, _: Columns) -> Records:
+def _read_json(path: Path, _: KnownColumns) -> Records:
     """Read one JSON value, or JSON lines. Within one value, two objects always have a comma between them."""
     lines = filter(None, map(str.strip, read_lines(path, MAX_DOCUMENT)))
     is_lines = next(lines, "").endswith("}") and next(lines, "").startswith("{")
@@ -59,7 +59,7 @@ def _read_document(path: Path) -> Records:
     return numbered(str(path), flatten_document(parse_json(text.getvalue(), str(path), _decode_exactly)))
 
 
-def _read_arrow(path: Path, columns: Columns) -> Records:
+def _read_arrow(path: Path, columns: KnownColumns) -> Records:
     import pyarrow.parquet  # Slow to import, and many runs never need it.
 
     try:
@@ -70,7 +70,7 @@ def _read_arrow(path: Path, columns: Columns) -> Records:
         raise UserError(f"{path} is not a readable {path.suffix[1:]} file: {error}") from error
 
 
-def _arrow_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:
+def _arrow_rows(batch: Any, columns: KnownColumns) -> list[dict[str, Any]]:
     import pyarrow
 
     for number, column in enumerate(batch.schema):
@@ -84,7 +84,7 @@ def _arrow_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:
     return list(batch.to_pylist())
 
 
-READERS: dict[str, Callable[[Path, Columns], Records]] = {
+READERS: dict[str, Callable[[Path, KnownColumns], Records]] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,

@@ -1,10 +1,11 @@
-"""Published JSON documents whose problems are not a plain list of objects."""
+"""Flattens published JSON documents whose problems are not a plain list of objects."""
 
 from collections.abc import Iterator
 from typing import Any
 
 
 def flatten_document(document: Any) -> Iterator[Any]:
+    """Yield the records of a JSON list, or of a document in SQuAD's or Open-Reasoner-Zero's format."""
     if isinstance(document, dict) and isinstance(document.get("data"), list):
         document = document["data"]
     for item in document if isinstance(document, list) else [document]:

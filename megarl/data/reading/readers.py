@@ -1,4 +1,4 @@
-"""What a setting such as `data.train` names: files, folders, globs and Hub data sets, and the records in them."""
+"""Finds the files, folders, globs and Hub data sets that a setting like `data.train` names, and reads their records."""
 
 import os
 from collections import Counter
@@ -12,7 +12,7 @@ from megarl.core.files import read_json_object, user_path
 from megarl.data.fields import with_plain_names
 from megarl.data.reading.formats import READERS, Records, numbered
 from megarl.data.reading.shards import folder_files, format_suffix, glob_files, glob_stem, is_glob, uncompressed_name
-from megarl.data.reading.tables import Columns
+from megarl.data.reading.tables import KnownColumns
 from megarl.data.reading.text import parse_json
 
 _HUB = "hf://"
@@ -20,16 +20,18 @@ _HUB = "hf://"
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of a setting. A folder or a glob is one source, however many files it has."""
+    """A source is one entry of a setting. A folder or a glob is one source, however many files it has."""
 
-    given: str
-    name: str  # For problems that do not name their own source.
+    given: str  # The entry as the user wrote it.
+    name: str  # Labels the problems that have no `data_source` field.
     files: tuple[Path, ...]  # Empty for a data set on the Hub.
 
 
 def data_sources(setting: str, value: str | list[str] | None) -> list[Source]:
     """Find the files of each entry, and give different sources different names."""
-    return _named_apart([_source(setting, given) for given in ([value] if isinstance(value, str) else value or [])])
+    return _with_unique_names(
+        [_source(setting, given) for given in ([value] if isinstance(value, str) else value or [])]
+    )
 
 
 def read_records(source: Source, streaming: bool = False) -> Records:
@@ -37,11 +39,11 @@ def read_records(source: Source, streaming: bool = False) -> Records:
 
     `streaming` fetches a Hub data set as it is read, and keeps no copy.
     """
-    for place, record in read_written_records(source, Columns(), streaming):
+    for place, record in read_written_records(source, KnownColumns(), streaming):
         yield place, with_plain_names(record, place)
 
 
-def read_written_records(source: Source, columns: Columns, streaming: bool = False) -> Records:
+def read_written_records(source: Source, columns: KnownColumns, streaming: bool = False) -> Records:
     """Yield each record with its field names as the file writes them."""
     if not source.files:
         yield from _read_hub(source.given, streaming)
@@ -80,7 +82,7 @@ def _source(setting: str, given: str) -> Source:
     return Source(given, uncompressed_name(path).stem, (path,))
 
 
-def _named_apart(sources: list[Source]) -> list[Source]:
+def _with_unique_names(sources: list[Source]) -> list[Source]:
     """Lengthen the names that different sources share, until none do."""
     names = {_identity(source): source.name for source in sources}
     longer = {_identity(source): _longer_names(source) for source in sources}
@@ -94,11 +96,12 @@ def _named_apart(sources: list[Source]) -> list[Source]:
 
 
 def _identity(source: Source) -> object:
-    """A source that is listed twice keeps one name."""
+    """Return a key that is equal for two listings of the same source, so that they keep one name."""
     return tuple(map(os.path.abspath, source.files)) or source.given
 
 
 def _longer_names(source: Source) -> list[str]:
+    """Return ever longer names for a source, to try in order when its name is taken."""
     if not source.files:
         options = dict(parse_qsl(source.given.partition("?")[2]))
         parts = [source.given.removeprefix(_HUB).partition("?")[0], options.get("config"), options.get("split")]
@@ -123,6 +126,6 @@ def _read_hub(given: str, streaming: bool) -> Records:
         rows = datasets.load_dataset(
             name, options.get("config"), split=options.get("split", "train"), streaming=streaming
         )
-    except Exception as error:  # The library raises many kinds for a wrong name, config or split.
+    except Exception as error:  # The library raises many exception types for a wrong name, config or split.
         raise UserError(f"Cannot load {given}: {str(error).strip().splitlines()[0]}") from error
     return numbered(given, rows)

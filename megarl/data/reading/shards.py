@@ -1,4 +1,4 @@
-"""The data files in a folder, or among the matches of a glob."""
+"""Finds the data files in a folder, or among the matches of a glob."""
 
 import glob
 import re

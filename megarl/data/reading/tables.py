@@ -1,4 +1,4 @@
-"""Rows of cells to records. Every cell stays text, so `007`, `NA` and `4,5` are what they say."""
+"""Turns a table's rows into records. No cell is parsed as a number, so `007`, `NA` and `4,5` stay as written."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from megarl.core.errors import UserError
 from megarl.data.fields import ANSWER_FIELDS, PROMPT_FIELDS, TEXT_FIELDS, field_name
 from megarl.data.reading.cells import restore_cell
 
-HEADER_WITHIN = 50
+HEADER_WITHIN = 50  # The header must be among this many first rows.
 
 
 @dataclass(frozen=True)
-class Columns:
-    """The columns that a reader looks for, as `field_name` spells them. They tell a header from a title."""
+class KnownColumns:
+    """Holds the column names that a reader looks for, as `field_name` spells them. They tell a header from a title."""
 
     texts: frozenset[str] = frozenset([*PROMPT_FIELDS, *TEXT_FIELDS])
     answers: frozenset[str] = frozenset(ANSWER_FIELDS)
@@ -33,9 +33,9 @@ def no_header(where: object) -> UserError:
 
 
 def table_records(
-    rows: Iterator[tuple[str, list[str]]], columns: Columns, advice: str
+    rows: Iterator[tuple[str, list[str]]], columns: KnownColumns, advice: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Turn rows, the first of which is the header, into records. `advice` mends a row that has too many cells."""
+    """Turn rows, the first of which is the header, into records. `advice` ends the error for too many cells."""
     place, header = next(rows)
     header = [name.strip() for name in header]
     if twice := next((name for name in filter(None, header) if header.count(name) > 1), None):
@@ -50,7 +50,7 @@ def table_records(
                 raise UserError(f"{place} has more cells than the header. {advice}")
             cells = cells[:width] + [""] * (width - len(cells))
         if cells == header:
-            yield place, {}  # A repeated header is no problem, and is counted as a row without one.
+            yield place, {}  # A repeated header becomes an empty record, which is skipped and counted.
         elif any(cells):
             record: dict[str, Any] = dict(zip(header, cells, strict=True))
             record.pop("", None)

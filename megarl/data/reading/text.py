@@ -1,4 +1,4 @@
-"""Lines and JSON values from a text file, with errors that name their place."""
+"""Reads lines and JSON values from a text file, with errors that name the file and line."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ MAX_DEPTH = 100
 
 
 def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[str]:
-    """Yield each line, with a plain newline at its end if it has an end."""
+    """Yield each line of a possibly compressed file, with any line ending changed to a newline."""
     number = 0
     try:
         with open_text(path) as text:
@@ -52,7 +52,7 @@ def parse_json(text: str | bytes, place: str, decode: Callable[[Any], Any] = jso
 
 
 def check_characters(value: Any, what: str, place: str) -> None:
-    """Refuse a lone surrogate anywhere in a value. JSON can spell one, but it is no character."""
+    """Refuse a lone surrogate anywhere in a value. JSON can encode one, but a tokenizer cannot."""
     if isinstance(value, str):
         try:
             value.encode()

@@ -1,4 +1,4 @@
-"""The part that each of a row's columns plays. It is worked out once for all rows with the same columns."""
+"""Works out which columns hold the prompt, answer, solution and source, once for all records with the same columns."""
 
 import json
 import re
@@ -26,15 +26,15 @@ _BOOKKEEPING = re.compile(f"{_ID}|{_PANDAS_INDEX}|{_VERL}")
 
 
 class Location(NamedTuple):
-    """Where in a row a value is."""
+    """Locates a value in a record: its column, the keys inside that column, and both as one dotted name."""
 
     column: str
     inner: list[str]
     dotted: str
 
 
-class Layout:
-    """The columns that may hold a row's prompt, answer, solution and source, each list in order of preference."""
+class ColumnRoles:
+    """Lists the columns that may hold a record's prompt, answer, solution and source, in order of preference."""
 
     def __init__(self, columns: tuple[str, ...], config: DataConfig, named: list[Placeholder]) -> None:
         self._columns = columns
@@ -66,7 +66,7 @@ class Layout:
         return others
 
     def unused(self, record: dict[str, Any], shows_prompt: bool) -> list[str]:
-        """Return the fields that are no prompt, answer or solution, not named by the template and no bookkeeping."""
+        """Return the fields that the prompt, answer, solution and template do not use, apart from ids and the like."""
         prompt, prompt_at = first_filled(record, self.prompts)
         shows_prompt = shows_prompt or prompt_at in self.named
         used = [
