@@ -77,6 +77,17 @@ def test_override_values(key, text, value, conf):
     assert getattr(getattr(load_config(conf, [f"{key}={text}"]), section), name) == value
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [("rise.template", "2", 2), ("data.system", "null", None), ("run.steps", "1e3", 1000), ("optim.lr", "1", 1.0)],
+)
+def test_text_from_an_environment_variable_takes_the_settings_type(key, text, value, conf, monkeypatch):
+    monkeypatch.setenv("GIVEN", text)
+    section, name = key.split(".")
+    loaded = getattr(getattr(load_config(conf, [key + "=${oc.env:GIVEN}"]), section), name)
+    assert (loaded, type(loaded)) == (value, type(value))
+
+
 def test_the_printed_config_loads_as_itself_but_for_secrets(conf):
     config = load_config(conf, ["reward.path=r.py", "reward.kwargs.max_tokens=3", "data.template=a\n{prompt}: b"])
     conf.write_text(to_yaml(config))

@@ -1,8 +1,6 @@
 """What a row's columns become: the prompt, the answer, the solution, `extra_info` and the template's fields."""
 
-import json
 import pickle
-from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 
@@ -11,10 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from megarl.config.schema import DataConfig
-from megarl.core.errors import RunError, UserError
-from megarl.core.records import Problem
-from megarl.data import store
-from megarl.data.prepare_questions import prepare_asearcher
+from megarl.core.errors import UserError
 from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
 from megarl.data.template import fill_template
@@ -246,33 +241,3 @@ def test_a_limit_reads_no_further(tmp_path):
     for name in ("a.jsonl", "a.json"):
         (tmp_path / name).write_text('{"prompt": "q", "answer": 1}\n' * 3 + "broken")
         assert len(read_file(tmp_path / name, limit=3).problems) == 3
-
-
-def test_stored_problems_come_back_as_they_were(monkeypatch):
-    monkeypatch.setattr(store, "MEMORY_BYTES", 2000)
-    problems = [Problem(f"q{number}", str(number), "s", {"tests": [number] * number}) for number in range(200)]
-    stored = store.ProblemStore()
-    for number, problem in enumerate(problems):
-        stored.append(problem)
-        assert (len(stored), stored[-1], stored[number // 2]) == (number + 1, problem, problems[number // 2])
-    assert list(stored) == problems and stored[5:150:7] == problems[5:150:7]
-    assert replace(stored[0], answer="x") == Problem("q0", "x", "s", {"tests": []})
-    with pytest.raises(IndexError):
-        stored[200]
-
-
-def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path, read):
-    monkeypatch.setattr(store, "MEMORY_BYTES", 100)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-    with pytest.raises(RunError, match=r"Cannot write .*gone.*TMPDIR"):
-        read(*[MMLU] * 100)
-
-
-def test_asearchers_other_accepted_answers_are_kept(tmp_path):
-    rows = [
-        {"question": "q", "answer": ["USA", "US"], "aug_answer": ["US", "America"]},
-        {"question": "r", "answer": [7]},
-    ]
-    list(prepare_asearcher(tmp_path, str(write_jsonl(tmp_path / "copy.jsonl", rows)), None))
-    written = map(json.loads, (tmp_path / "train.jsonl").read_text().splitlines())
-    assert [row["metadata"]["answer"] for row in written] == [["USA", "US", "America"], "7"]

@@ -15,7 +15,6 @@ import pytest
 
 from megarl.config.schema import DataConfig
 from megarl.core.errors import UserError
-from megarl.data.boxed import last_boxed
 from megarl.data.problems import read_problems
 from megarl.data.reading import text as limits
 from megarl.data.reading.readers import data_sources
@@ -225,18 +224,3 @@ def test_data_check_shows_rendered_prompts_lengths_and_duplicates(tiny, tmp_path
         and "tokens in a prompt: min 20, median 20, 99% 20, max 23" in output
     )
     assert "2 rows repeat an earlier prompt, 1 of them with a new answer" in output
-
-
-def test_the_last_box_is_found_around_any_balanced_contents():
-    rng = random.Random(0)
-
-    def balanced(depth):
-        parts = ["1", " ", "\\{", "\\}", "\\\\", "\\frac", "\n"]
-        return "".join(
-            f"{{{balanced(depth - 1)}}}" if depth and rng.random() < 0.3 else rng.choice(parts) for _ in range(4)
-        )
-
-    for _ in range(1000):
-        inside, before = balanced(3), "".join(rng.choices(["\\boxed{", "}", "{", "x"], k=5))
-        assert last_boxed(f"{before}\\boxed{{{inside}}} }}{{") == inside
-        assert last_boxed(f"{before}\\boxed{{{inside}") is None

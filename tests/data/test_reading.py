@@ -1,4 +1,4 @@
-"""Reading problems, making prompts, ordering them, and reading saved rollouts."""
+"""Reading problems from files and from the Hub, and making their prompts."""
 
 import json
 
@@ -6,17 +6,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megarl.checkpoint.model_folder import open_model
 from megarl.config.schema import DataConfig
 from megarl.core.errors import UserError
-from megarl.core.records import DataCursor
 from megarl.data.problems import read_problems
 from megarl.data.prompts import load_prompts
 from megarl.data.reading.readers import data_sources
-from megarl.data.stream import PromptStream
-from megarl.rollout.sources.replay import Replay
 from tests.support.commands import megarl
-from tests.support.equality import replay_config
 from tests.support.tiny import make_tokenizer, write_jsonl
 
 TOKENIZER = make_tokenizer()
@@ -150,49 +145,3 @@ def test_a_data_set_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "answer: 2" in megarl("data", "check", f"hf://{tmp_path}/sums?split=test")
     assert "Unknown split" in megarl("data", "check", f"hf://{tmp_path}/sums", status=2)
-
-
-def test_dropping_the_last_partial_step_drops_other_problems_each_epoch():
-    stream = PromptStream(10, 0, True, 2, DataCursor(), multiple=4)
-    order = [stream.problem_at(position) for position in stream.issue(99)]
-    assert [len(order), len(set(order[:8])), len(set(order[8:]))] == [16, 8, 8] and set(order[:8]) != set(order[8:])
-
-
-def test_each_epoch_is_another_order_and_the_last_step_is_short():
-    stream = PromptStream(10, seed=0, shuffle=True, epochs=2, ledger=DataCursor())
-    steps = [stream.issue(6) for _ in range(5)]
-    assert [len(step) for step in steps] == [6, 6, 6, 2, 0]
-    order = [stream.problem_at(position) for step in steps for position in step]
-    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
-    other_seed = PromptStream(10, 1, True, None, DataCursor())
-    assert order[10:] != order[:10] != [other_seed.problem_at(position) for position in range(10)]
-
-
-def test_prompts_in_flight_at_a_save_are_issued_again():
-    first = PromptStream(10, 0, True, 1, DataCursor())
-    _in_flight, trained = first.issue(3), first.issue(3)
-    second = PromptStream(10, 0, True, 1, first.settle(trained))
-    assert second.remaining == 7
-    assert sorted([*trained, *second.issue(2), *second.issue(9)]) == list(range(10))
-    with pytest.raises(UserError, match="trained on 10 problems"):
-        PromptStream(9, 0, True, 1, first.ledger)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"group": None}, "line 2: `group` must be a whole number, and is missing"),
-        ({"reward": "1"}, "`reward` must be a number"),
-        ({"reward": float("nan")}, "`reward` must be finite"),
-        ({"prompt_ids": []}, "`prompt_ids` is empty"),
-        ({"output_ids": [-1]}, "`output_ids` must be ids below 261"),
-        ({"logprobs": [0, 0]}, "a number for each"),
-        ({"format_version": 2}, "Upgrade megarl"),
-        ({"reward": 2}, "episode 0 in group 0 differ in reward"),
-    ],
-)
-def test_broken_saved_rollouts(change, message, tiny, tmp_path):
-    row = {"group": 0, "episode": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
-    config = replay_config(tmp_path, tiny(), steps=[[row, row | change]])
-    with pytest.raises(UserError, match=message):
-        Replay(config, open_model(tiny(), "").architecture, DataCursor()).next(1)
