@@ -1,3 +1,3 @@
-# Low-entropy tokens only on Qwen2.5-7B, with sixteen mini-batches in each rollout.
+# Training only low-entropy tokens, on Qwen2.5-7B, with sixteen mini-batches in each rollout.
 extends: base/offpolicy.yaml
 algorithm: {name: entropy_bottom}

@@ -1,3 +1,3 @@
-# High-entropy tokens only on Qwen2.5-7B, with two mini-batches in each rollout.
+# Training only high-entropy tokens, on Qwen2.5-7B, with two mini-batches in each rollout.
 extends: base/near_onpolicy.yaml
 algorithm: {name: entropy_top}

@@ -9,6 +9,6 @@ rise:
     3 + 4 = \boxed{7} | Rating: \boxed{1}
     6 + 5 = \boxed{13} | Rating: \boxed{-0.5}
     {question} = {solution} | Rating:
-rollout: {max_new_tokens: 7}  # A boxed sum and a line's end, or the longest rating.
+rollout: {max_new_tokens: 7}  # Enough for a boxed sum and a newline, or for the longest rating.
 eval: {samples: 1, every: 4}
 run: {dir: runs/rise_cpu}
