@@ -1,4 +1,4 @@
-"""An advantage estimator of your own: algorithm.advantage=examples/advantage_plugin.py:leave_one_out"""
+"""An advantage plug-in. Use it with algorithm.advantage=examples/advantage_plugin.py:leave_one_out"""
 
 import numpy as np
 
@@ -6,7 +6,8 @@ from megarl import AlgorithmConfig
 
 
 def leave_one_out(rewards: np.ndarray, groups: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
-    """Each episode's reward less the mean of the others in its group. A group of one gets 0."""
+    """Return each episode's reward minus the mean reward of the others in its group. All arrays are [episodes]."""
     others = np.bincount(groups)[groups] - 1
-    baseline = (np.bincount(groups, rewards)[groups] - rewards) / np.maximum(others, 1)
-    return np.where(others > 0, rewards - baseline, 0)
+    sum_of_others = np.bincount(groups, weights=rewards)[groups] - rewards
+    baseline = sum_of_others / np.maximum(others, 1)
+    return np.where(others > 0, rewards - baseline, 0)  # A group of one has no baseline.

@@ -1,4 +1,4 @@
-"""A multi-turn environment of your own: rollout.environment=examples/dialogue_plugin.py:HigherOrLower"""
+"""A dialogue plug-in. Use it with rollout.environment=examples/dialogue_plugin.py:HigherOrLower"""
 
 import re
 from typing import Any
@@ -7,18 +7,23 @@ from megarl import Chat, Dialogue, Score
 
 
 class HigherOrLower(Dialogue):
-    """The problem's answer is a whole number, and each wrong guess gets a hint."""
+    """A guessing game: the problem's answer is a whole number, and each wrong guess gets a hint."""
 
     async def respond(self, chat: Chat) -> list[dict[str, Any]]:
-        miss = _miss(chat)
-        hint = "Guess a number." if miss is None else "Lower." if miss > 0 else "Higher."
-        return [] if miss == 0 else [{"role": "user", "content": hint}]
+        error = _error_of_guess(chat)
+        if error == 0:
+            return []  # No message ends the episode.
+        chat.counts["hints"] += 1
+        hint = "Guess a number." if error is None else "Lower." if error > 0 else "Higher."
+        return [{"role": "user", "content": hint}]
 
     async def grade(self, chat: Chat) -> Score:
-        miss = _miss(chat)
-        return Score(0.0 if miss is None else 1 / (1 + abs(miss)), correct=miss == 0)
+        error = _error_of_guess(chat)
+        reward = 0.0 if error is None else 1 / (1 + abs(error))
+        return Score(reward, correct=error == 0, extras={"has_guess": float(error is not None)})
 
 
-def _miss(chat: Chat) -> int | None:
+def _error_of_guess(chat: Chat) -> int | None:
+    """Return the last number in the policy's latest reply minus the answer, or None if it has no number."""
     guesses = re.findall(r"[0-9]{1,9}", chat.reply)
     return int(guesses[-1]) - int(chat.problem.answer) if guesses else None

@@ -1,6 +1,6 @@
 """Reinforcement learning for language models on Megatron-Core, SGLang and Ray.
 
-The public Python API is what `__all__` lists. Every other module is internal.
+The public Python API is what `__all__` lists, and docs/api.md describes it. Every other module is internal.
 """
 
 import importlib
@@ -23,10 +23,11 @@ __all__ = [
     "Row", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError", "UserError", "load_config",
 ]  # fmt: skip
 
-# In the order of their cost: only the last imports torch.
-_HOMES = (
+# Each name is imported on first use, from the first of these that has it. Only the last one imports torch.
+_MODULES = (
     "core.errors",
     "core.records",
+    "config.methods",
     "config.schema",
     "config.load",
     "envs.dialogue",
@@ -35,7 +36,8 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name lazily, so that `import megarl` and the command line start quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'megarl' has no attribute {name!r}")
-    modules = (importlib.import_module(f"megarl.{home}") for home in _HOMES)
+    modules = (importlib.import_module(f"megarl.{module}") for module in _MODULES)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
