@@ -14,7 +14,7 @@ from megarl.algorithms.methods import make_estimator
 from megarl.config.rules import plugin_references
 from megarl.core.plugins import load_plugin
 from megarl.models.layout import Layout
-from megarl.rollout.group_metadata import build_index, outline_group
+from megarl.rollout.group_metadata import build_index, describe_group
 from megarl.trainer.batching.packing import plan_microbatches
 from megarl.trainer.batching.tree import build_tree
 from tests.support.commands import ROOT, megarl
@@ -92,7 +92,7 @@ def test_the_worked_example_of_a_step_has_the_right_numbers():
     text = section(ROOT / "docs/concepts.md", "## One step in numbers")
     stated = {name: int(count.replace(",", "")) for name, count in re.findall(r"(?m)^\| ([^|]+) \| ([\d,]+) \|", text)}
     groups = [[Row(np.full(100, group), np.full(200, sample)) for sample in range(8)] for group in range(16)]
-    index = build_index([outline_group(rows, range(8), [0.0] * 8) for rows in groups])
+    index = build_index([describe_group(rows, range(8), [0.0] * 8) for rows in groups])
     layout = Layout(tp=2, pp=1, cp=1, ep=1, dp=2, stage_layers=(1,), sequence_parallel=False)
     plan = plan_microbatches(index, np.arange(64), layout, 2048, share=True)
     inputs = [row.input_ids for row in groups[0]]
