@@ -1,4 +1,7 @@
-"""The records that pass between folders. Groups hold episodes, and episodes hold rows."""
+"""The records that pass between megarl's packages.
+
+A rollout holds groups, a group holds the episodes of one problem, and an episode holds one row per turn of the policy.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,18 +17,18 @@ Metrics = dict[str, float]
 
 
 def prompt_text(prompt: str | Messages) -> str:
-    """Return a plain prompt, or all the messages of a chat."""
+    """Return a plain prompt as it is, or the contents of a chat's messages joined by newlines."""
     return prompt if isinstance(prompt, str) else "\n".join(str(message.get("content")) for message in prompt)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One row of a data file."""
+    """One record of a data file: a prompt, its reference answer, and the other columns."""
 
     prompt: str | Messages
     answer: Any
-    source: str
-    extra_info: dict[str, Any] | None = None
+    source: str  # The name of its data set, which held-out metrics are split by.
+    extra_info: dict[str, Any] | None = None  # Passed on to the reward.
     is_critique: bool = False  # A label for environments, part of the public API. Only envs/rise sets or reads it.
     answer_field: str | None = None  # The column that the answer came from.
     raw_answer: Any = None  # That column's value as the file has it, which TRL's rewards expect.
@@ -65,61 +68,67 @@ class RewardContext:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that one response is sampled with."""
+
     max_new_tokens: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 samples greedily.
     top_p: float = 1.0
     top_k: int | None = None
-    stop_ids: tuple[int, ...] = ()
+    stop_ids: tuple[int, ...] = ()  # A token among these ends the response, and is part of it.
     stop_strings: tuple[str, ...] = ()  # The token that completes one ends the response, and is part of it.
 
 
 @dataclass(frozen=True)
 class Task:
-    """A problem, drawn for one step or evaluation."""
+    """A problem as it is drawn for one step or evaluation, with its tokenized prompt and how to sample it."""
 
     problem: Problem
-    prompt_ids: Ints
-    index: int  # The prompt's place in its step.
-    samples: int
+    prompt_ids: Ints  # [prompt tokens], with any chat template applied.
+    index: int  # The prompt's place in its step, from 0.
+    samples: int  # The number of episodes to play.
     sampling: Sampling
-    seed: int | None
-    is_training: bool = True
+    seed: int | None  # None unless the run is deterministic.
+    is_training: bool = True  # False for a held-out problem.
 
 
 @dataclass(frozen=True)
 class Row:
-    """The ids that the sampler saw and the ids that it produced. Only the latter are trained."""
+    """One call to the sampler: the token ids that it was given and those that it sampled. Only the latter train."""
 
-    prompt_ids: Ints
-    output_ids: Ints
-    logprobs: Floats | None = None  # The sampler's, after temperature and before top-p and top-k.
-    truncated: bool = False
-    versions: Ints | None = None  # For each output token, the steps that the weights which sampled it had been trained.
-    # Further values by name, such as a teacher's log-probs. Each array's first dimension is the output tokens.
+    prompt_ids: Ints  # [prompt tokens]
+    output_ids: Ints  # [output tokens]
+    logprobs: Floats | None = None  # [output tokens]: the sampler's, after temperature and before top-p and top-k.
+    truncated: bool = False  # The output reached the length limit before any stop token or string.
+    versions: Ints | None = None  # [output tokens]: how many steps the weights that sampled each had been trained for.
+    # More per-token values by name, such as a teacher's log-probs. Each is a numeric array of [output tokens, ...].
     fields: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def input_ids(self) -> Ints:
-        """What the model is fed. The last token predicts nothing, so it is left out."""
+        """The model's input: the prompt and the output, without the last token, which predicts nothing."""
         return np.concatenate([self.prompt_ids, self.output_ids])[:-1]
 
 
 @dataclass(frozen=True)
 class Score:
+    """The reward of one episode."""
+
     reward: float | None  # None: the grader failed, and the episode is left out of its group.
-    correct: bool = False
+    correct: bool = False  # Counted in the accuracy metrics.
     status: Literal["ok", "timeout", "error"] = "ok"
-    error: str = ""
+    error: str = ""  # Why the episode failed, if it did.
     extras: dict[str, float] = field(default_factory=dict)  # Logged as reward/extra/NAME.
 
 
 @dataclass(frozen=True)
 class Episode:
-    rows: list[Row]
+    """One attempt at a problem, which gets one reward."""
+
+    rows: list[Row]  # One for each of the policy's turns.
     score: Score
-    text: str = ""  # For people to read; never trained.
-    transcript: Messages | None = None  # Of a dialogue.
-    answer: str | None = None  # What it votes for, where that is not its last box.
+    text: str = ""  # The response as text, for logs and reports. It is never trained on.
+    transcript: Messages | None = None  # A dialogue's messages.
+    answer: str | None = None  # Its answer in majority voting. With None, that is the text's last \boxed{}.
     counts: dict[str, int] = field(default_factory=dict)  # Logged as agent/NAME, the mean over episodes.
 
 
@@ -129,8 +138,8 @@ class Group:
 
     episodes: list[Episode]
     problem: Problem
-    kind: str = ""  # Names the metrics of an environment's further groups.
-    about: int | None = None  # The episode of the task's own group that a further group follows from.
+    kind: str = ""  # Empty for a problem's primary group. A follow-up group's metrics are logged under its kind.
+    about: int | None = None  # For a follow-up group, the index of the primary group's episode that it is about.
     counts: dict[str, int] = field(default_factory=dict)  # Summed over the step, and logged as env/NAME.
 
     @property
@@ -140,29 +149,30 @@ class Group:
 
     @property
     def rows(self) -> list[Row]:
+        """The rows of the scored episodes, in order."""
         return [row for episode in self.scored for row in episode.rows]
 
 
 @dataclass(frozen=True)
 class DataCursor:
-    """Progress through the endless stream of training prompts, whose positions count from 0."""
+    """How far a run has got in its stream of training prompts. Checkpoints store it, so its keys are fixed."""
 
-    issued: int = 0  # Every position below this has been handed out.
-    pending: tuple[int, ...] = ()  # Those of them that are not trained yet.
+    issued: int = 0  # Every position below this, from 0, has been drawn.
+    pending: tuple[int, ...] = ()  # The drawn positions that have not been trained on yet.
     problems: int | None = None  # The length of an epoch.
 
 
 @dataclass(frozen=True)
 class RolloutIndex:
-    """All that ranks need to plan a step, without the tokens: one entry a row, in training order."""
+    """What the ranks need to plan a step, without any tokens. Each array is [rows], in training order."""
 
     group: Ints
     episode: Ints  # Numbered across the rollout.
     reward: Floats
-    input_length: Ints
+    input_length: Ints  # The length of `Row.input_ids`.
     output_length: Ints
     tree_position: Ints  # The row's place in an order that puts common prefixes side by side.
-    shared: Ints  # Leading input tokens known to equal those of the row before it in that order.
+    shared: Ints  # How many leading input tokens are known to equal those of the previous row in that order.
 
     def __len__(self) -> int:
         return len(self.group)
@@ -173,18 +183,20 @@ class Rollout:
     """One step's rows. A rank fetches only those that it trains."""
 
     index: RolloutIndex
-    fetch: Callable[[Sequence[int]], list[Row]]
-    has_logprobs: bool = True
-    cursor: DataCursor = DataCursor()  # As it stands once this rollout is trained.
+    fetch: Callable[[Sequence[int]], list[Row]]  # Returns the rows at these positions of the index.
+    has_logprobs: bool = True  # Every row has the sampler's log-probs.
+    cursor: DataCursor = DataCursor()  # The data cursor to store once this rollout has been trained on.
     metrics: Metrics = field(default_factory=dict)
-    failure: str = ""  # Why one of its episodes failed, if any did.
+    failure: str = ""  # The most common reason why its episodes failed, or "" if none did.
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    name: str
+    """Describes one tensor in a bucket of weights."""
+
+    name: str  # As in a Hugging Face checkpoint.
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # The name of a torch dtype, such as "bfloat16".
 
 
 @dataclass(frozen=True)
@@ -194,12 +206,14 @@ class GroupAddress:
     name: str
     host: str
     port: int
-    size: int
+    size: int  # One trainer rank, and every TP rank of every server.
     backend: str
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A message for the user."""
+
     text: str
     warning: bool = False
 
@@ -215,6 +229,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class StepDone:
+    """The metrics of a training step or an evaluation that has just ended."""
+
     step: int
     steps: int
     metrics: Metrics

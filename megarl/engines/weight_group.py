@@ -1,4 +1,7 @@
-"""The process group over which one trainer rank broadcasts weights to all servers."""
+"""The process group over which one trainer rank broadcasts weights to all servers.
+
+It is separate from torch's default group, since the servers are not members of that one.
+"""
 
 import os
 import socket
@@ -21,27 +24,32 @@ _TIMEOUT = timedelta(minutes=10)
 
 
 class WeightGroupHost:
-    """Rank 0 of the group. The servers must be told the address before `join` can return."""
+    """The trainer's end of the group, which is its rank 0. Give `address` to the servers, and then call `join`."""
 
     def __init__(self, name: str, size: int, on_gpu: bool, host: str = LOOPBACK) -> None:
-        listener = socket.create_server((host, 0))  # The store's own socket would bind every address.
+        listener = socket.create_server((host, 0))  # The store's own socket would listen on every interface.
         self.address = GroupAddress(name, host, listener.getsockname()[1], size, "nccl" if on_gpu else "gloo")
         self._store = dist.TCPStore(
             host, self.address.port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
         )
 
     def join(self) -> Any:
-        return _group(self._store, self.address, 0)
+        """Return the process group. This blocks until the servers have joined too."""
+        return _make_group(self._store, self.address, 0)
 
 
 def join_group(address: GroupAddress, rank: int) -> Any:
-    return _group(dist.TCPStore(address.host, address.port, timeout=_TIMEOUT), address, rank)
+    """Join the group as an engine, and return it. The local engine uses this, and SGLang has its own."""
+    return _make_group(dist.TCPStore(address.host, address.port, timeout=_TIMEOUT), address, rank)
 
 
 def broadcast(group: Any, tensor: Tensor, check: Callable[[], None] | None = None) -> None:
-    """Send from rank 0. `check` waits briefly, and raises if a server refused and so will never receive."""
+    """Broadcast `tensor` from rank 0, and raise ServerLost if that fails.
+
+    `check` is called repeatedly meanwhile. It should wait briefly, and raise if a server will never receive.
+    """
     try:
-        work = _start_watched(group, tensor, check) if check else group.broadcast(tensor, 0)
+        work = _start_in_thread(group, tensor, check) if check else group.broadcast(tensor, 0)
         while check and not work.is_completed():
             check()
         work.wait()
@@ -49,14 +57,14 @@ def broadcast(group: Any, tensor: Tensor, check: Callable[[], None] | None = Non
         raise ServerLost(f"The weight push broke off: {error}") from error
 
 
-def _start_watched(group: Any, tensor: Tensor, check: Callable[[], None]) -> Any:
-    """NCCL connects within the first broadcast, and blocks there for ever if a server has died."""
+def _start_in_thread(group: Any, tensor: Tensor, check: Callable[[], None]) -> Any:
+    """Start a broadcast on another thread. NCCL connects in the first one, and blocks forever if a server is dead."""
     started: Future[Any] = Future()
 
     def start() -> None:
         try:
             if tensor.is_cuda:
-                torch.cuda.set_device(tensor.device)  # Each thread has its own.
+                torch.cuda.set_device(tensor.device)  # The current device is set per thread.
             started.set_result(group.broadcast(tensor, 0))
         except Exception as error:
             started.set_exception(error)
@@ -67,8 +75,8 @@ def _start_watched(group: Any, tensor: Tensor, check: Callable[[], None]) -> Any
     return started.result()
 
 
-def _group(store: dist.Store, address: GroupAddress, rank: int) -> Any:
-    # The key prefixes that SGLang's side of the group ends up with.
+def _make_group(store: dist.Store, address: GroupAddress, rank: int) -> Any:
+    # The store's keys must have the prefixes that SGLang's side of the group gives them.
     for prefix in (address.name, f"{address.name}/", "cuda/" if address.backend == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
     if address.backend == "nccl":

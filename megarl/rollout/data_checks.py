@@ -1,4 +1,4 @@
-"""The check before the first step: what in a run's rows would make it learn or measure the wrong thing."""
+"""Warns, before the first step, of rows that would make a run learn or measure the wrong thing."""
 
 import asyncio
 import math
@@ -16,10 +16,10 @@ from megarl.rewards.built_in import MATH_REWARDS, gold_response
 from megarl.rewards.gold import is_ambiguous
 from megarl.rewards.scorer import Scorer
 
-ROWS_PER_FILE = 64  # They are graded.
-_SAMPLED_ROWS = 512
-SCANNED_ROWS = 200_000  # Of the training set, and of the held-out one. They are only compared as text.
-END_OF_PROMPT = "[the response starts here]"  # It shows any whitespace before it.
+ROWS_PER_FILE = 64  # The most rows of one file that are sampled and graded.
+_SAMPLED_ROWS = 512  # The limit over all files.
+SCANNED_ROWS = 200_000  # The most training rows, and the most held-out rows, that are compared as text.
+END_OF_PROMPT = "[the response starts here]"  # Printed after a prompt, to make trailing whitespace visible.
 _QUOTED_CHARACTERS = 70
 
 
@@ -42,6 +42,7 @@ def decode_prompt(tokenizer: Any, preview: Preview) -> str:
 
 
 def show_prompt(tokenizer: Any, preview: Preview) -> Notice:
+    """Return a notice that shows a prompt as the model gets it."""
     return Notice(f"the first prompt, as the model sees it:\n{decode_prompt(tokenizer, preview)}{END_OF_PROMPT}")
 
 
@@ -97,6 +98,7 @@ def check_overlap(config: Config, train: Sequence[Problem], held_out: Sequence[P
 
 
 async def _grade_own_answers(config: Config, previews: list[Preview], scorer: Scorer) -> list[str]:
+    """Score each row's reference answer as if the model had given it, and warn where that is not correct."""
     responses = [gold_response(config.reward, preview.problem, preview.context) for preview in previews]
     scores = await asyncio.gather(
         *(scorer.score(each.problem, text, each.context) for each, text in zip(previews, responses, strict=True))
@@ -126,7 +128,7 @@ async def _grade_own_answers(config: Config, previews: list[Preview], scorer: Sc
 
 
 def _uses_built_in_reward(config: Config) -> bool:
-    """A judge is paid for and has its own probe, and a user's environment may grade by itself."""
+    """Return whether a built-in reward scores the rows. A judge is left out: it costs money, and has its own check."""
     return config.reward.name != "judge" and not _user_code_reads_rows(config)
 
 
@@ -138,7 +140,7 @@ def _unused(config: Config, file: str, fields: list[str]) -> Notice:
     names = ", ".join(fields)
     if _user_code_reads_rows(config):
         return Notice(f"{file}: these fields are not in the prompt, and reach your code in extra_info: {names}")
-    advice = "If the model needs one, put its name in braces in data.template"  # An example might name an answer.
+    advice = "If the model needs one, put its name in braces in data.template"  # No example: it could be an answer.
     return Notice(f"{file}: these fields are unused: {names}. {advice}", warning=True)
 
 

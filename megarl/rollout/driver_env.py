@@ -1,4 +1,4 @@
-"""Making a Ray actor on any machine see what the launcher sees: its folder, import path and variables."""
+"""Gives a Ray actor on any machine the launcher's working directory, import path and environment variables."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from megarl.core.system.processes import die_with_parent
 from megarl.engines.sglang.allocator import SHARED_GPUS_VARIABLE, remove_expandable_segments
 from megarl.tracking.logs import redirect_output
 
-# These describe a machine or a process, not the run.
+# These variables describe a machine or a process and not the run, so they are not passed on.
 _LOCAL_NAMES = ("PATH", "HOME", "HOSTNAME", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "USER", "LOGNAME", "_")
 _LOCAL_PREFIXES = (
     "CUDA_VISIBLE",
@@ -32,7 +32,10 @@ _LOCAL_PREFIXES = (
 
 @dataclass(frozen=True)
 class DriverEnv:
-    """It travels as an actor's argument. Ray would write a runtime environment, keys and all, to its logs."""
+    """A copy of the launcher's environment, which is passed to each actor as an argument.
+
+    Ray's own `runtime_env` is not used, since Ray would write it to its logs, API keys included.
+    """
 
     folder: Path
     import_path: list[str]
@@ -40,16 +43,18 @@ class DriverEnv:
 
     @classmethod
     def here(cls) -> "DriverEnv":
+        """Return this process's environment."""
         names = [name for name in os.environ if name not in _LOCAL_NAMES and not name.startswith(_LOCAL_PREFIXES)]
         return cls(Path.cwd(), list(sys.path), {name: os.environ[name] for name in names})
 
     def adopt(self) -> None:
-        """Take on the launcher's folder, import path and variables. The node's other variables stay."""
+        """Apply the launcher's directory, import path and variables to this process. Its other variables stay."""
         os.chdir(self.folder)
         sys.path += [folder for folder in self.import_path if folder not in sys.path]
         os.environ.update(self.variables)
 
     def enter(self, log: Path, address: str, gpus: Sequence[str]) -> None:
+        """Set up an actor's process: adopt the environment, select its GPUs and network interface, and log to `log`."""
         die_with_parent()
         raise_open_file_limit()  # A node that `ray start` started has the limit of its shell.
         self.adopt()
@@ -61,7 +66,7 @@ class DriverEnv:
 
 
 def use_interface_of(address: str) -> None:
-    """gloo and NCCL would otherwise guess one, from the host's name or the first that is up."""
+    """Point gloo and NCCL at the network interface that has this IP address, unless the user has chosen one."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,4 +1,4 @@
-"""The metrics of a rollout or an evaluation, from its scores and lengths."""
+"""Computes the metrics of a rollout or an evaluation from its episodes' scores and lengths."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from megarl.rewards.built_in import FLAGS
 
 @dataclass(frozen=True)
 class Outcome:
-    """One episode, without its tokens."""
+    """What the metrics need to know about one episode."""
 
     score: Score
-    lengths: list[int]
-    truncated: int
+    lengths: list[int]  # The output tokens of each row.
+    truncated: int  # The number of rows that reached the length limit.
     source: str = ""
-    kind: str = ""
-    answer: str = ""  # Only of a further group, for the share of its commonest answer.
+    kind: str = ""  # Its group's kind, which is empty for a primary group.
+    answer: str = ""  # Set only in a follow-up group, for the share of the most common answer.
     counts: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -28,35 +28,42 @@ class Outcome:
 
 
 def training_metrics(outcomes: Sequence[Outcome]) -> Metrics:
-    own = [outcome for outcome in outcomes if not outcome.kind]
-    scored, rewards = [outcome for outcome in own if outcome.score.reward is not None], _rewards(own)
+    """Return a training step's metrics. Follow-up groups have their own, and otherwise count only in the failures."""
+    primary = [outcome for outcome in outcomes if not outcome.kind]
+    scored, rewards = [outcome for outcome in primary if outcome.score.reward is not None], _rewards(primary)
     return {
         "reward/mean": _mean(rewards),
         "reward/std": pstdev(rewards) if rewards else float("nan"),
         "reward/accuracy": _mean([outcome.score.correct for outcome in scored]),
         "reward/failed": sum(outcome.score.reward is None for outcome in outcomes) / max(len(outcomes), 1),
         **_failures("reward", outcomes),
-        **_dialogues("agent", own),
-        **_extras(own),
-        **_lengths("rollout", own),
-        **_further("", outcomes),
+        **_episode_counts("agent", primary),
+        **_extras(primary),
+        **_lengths("rollout", primary),
+        **_follow_ups("", outcomes),
     }
 
 
 def evaluation_metrics(outcomes: Sequence[Outcome]) -> Metrics:
-    own = [outcome for outcome in outcomes if not outcome.kind]
-    sources = dict.fromkeys(outcome.source for outcome in own)
-    metrics = _scores("eval", own) | _lengths("eval", own) | _failures("eval", outcomes) | _further("eval/", outcomes)
-    metrics |= _dialogues("eval/agent", own)
+    """Return an evaluation's metrics. If there are several sources, each also gets its own accuracy and reward."""
+    primary = [outcome for outcome in outcomes if not outcome.kind]
+    sources = dict.fromkeys(outcome.source for outcome in primary)
+    metrics = (
+        _scores("eval", primary)
+        | _lengths("eval", primary)
+        | _failures("eval", outcomes)
+        | _follow_ups("eval/", outcomes)
+    )
+    metrics |= _episode_counts("eval/agent", primary)
     for source in sources if len(sources) > 1 else ():
-        metrics |= _scores(f"eval/source/{source}", [outcome for outcome in own if outcome.source == source])
+        metrics |= _scores(f"eval/source/{source}", [outcome for outcome in primary if outcome.source == source])
     return metrics
 
 
 def most_common_failure(outcomes: Sequence[Outcome]) -> str:
-    """Return the commonest cause for which episodes failed, or nothing if none did."""
-    troubled = (outcome.score for outcome in outcomes if outcome.score.error or outcome.score.reward is None)
-    causes = Counter(score.error or "the environment gave no reward and no cause" for score in troubled)
+    """Return the most common reason why episodes failed, or an empty string if none did."""
+    failed = (outcome.score for outcome in outcomes if outcome.score.error or outcome.score.reward is None)
+    causes = Counter(score.error or "the environment gave no reward and no cause" for score in failed)
     return max(causes, key=causes.__getitem__, default="")
 
 
@@ -66,7 +73,7 @@ def _scores(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
 
 
 def _extras(outcomes: Sequence[Outcome]) -> Metrics:
-    """Return each extra's mean over the episodes that have it, as one that failed for lack of a verdict does."""
+    """Return the mean of each of the reward's extras, over the episodes that have it, including failed ones."""
     scores = [outcome.score for outcome in outcomes]
     metrics: Metrics = {}
     for name in sorted({name for score in scores for name in score.extras}):
@@ -78,7 +85,8 @@ def _extras(outcomes: Sequence[Outcome]) -> Metrics:
     return metrics
 
 
-def _dialogues(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+def _episode_counts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    """Return the mean of each of the episodes' counts, such as turns and tool calls."""
     names = dict.fromkeys(name for outcome in outcomes for name in outcome.counts)
     means = {name: _mean([outcome.counts.get(name, 0) for outcome in outcomes]) for name in names}
     if "turns" in means:
@@ -88,12 +96,13 @@ def _dialogues(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in means.items()}
 
 
-def _further(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+def _follow_ups(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    """Return the metrics of each kind of follow-up group, such as critiques."""
     metrics: Metrics = {}
     for kind in dict.fromkeys(outcome.kind for outcome in outcomes if outcome.kind):
         members = [outcome for outcome in outcomes if outcome.kind == kind]
-        commonest = max(Counter(outcome.answer for outcome in members).values())
-        metrics |= _scores(f"{prefix}{kind}", members) | {f"{prefix}{kind}/commonest": commonest / len(members)}
+        most_common = max(Counter(outcome.answer for outcome in members).values())
+        metrics |= _scores(f"{prefix}{kind}", members) | {f"{prefix}{kind}/commonest": most_common / len(members)}
     return metrics
 
 

@@ -1,4 +1,4 @@
-"""The start-up checks of prompts. They need a config and a model's tokenizer, but no weights and no job."""
+"""Checks a run's prompts against its tokenizer at start-up. This needs neither weights nor a job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from megarl.rollout.stop_tokens import StopTokens
 
 def check_prompts(config: Config, model: ModelFolder, tokenizer: Any, prompt_sets: Sequence[PromptSet]) -> list[str]:
     """Return warnings about the prompts, and raise UserError for a setting that cannot be honoured."""
-    StopTokens(config, model, tokenizer)
+    StopTokens(config, model, tokenizer)  # It checks the stop settings.
     spec = environment_spec(config)
     warnings = [
         None if spec.always_uses_chat_template else _missing_bos(config, model, tokenizer, prompt_sets),
@@ -25,6 +25,7 @@ def check_prompts(config: Config, model: ModelFolder, tokenizer: Any, prompt_set
 
 
 def _missing_bos(config: Config, model: ModelFolder, tokenizer: Any, prompt_sets: Sequence[PromptSet]) -> str | None:
+    """Warn if the tokenizer would add a BOS token that the plain prompts lack."""
     bos = bos_added_by(tokenizer)
     if bos is None and read_tokenizer_config(model.path).get("add_bos_token"):
         bos = tokenizer.bos_token_id  # DeepSeek's folders ask for it only there.
@@ -40,6 +41,7 @@ def _missing_bos(config: Config, model: ModelFolder, tokenizer: Any, prompt_sets
 
 
 def _missing_end_of_turn(config: Config, tokenizer: Any, prompt_sets: Sequence[PromptSet]) -> str | None:
+    """Warn if the run has chats, and nothing would end a reply where the chat template does."""
     rollout, following = config.rollout, text_after_reply(tokenizer)
     if rollout.end_of_turn != "auto" or rollout.stop or rollout.stop_token_ids or rollout.ignore_eos:
         return None

@@ -30,8 +30,8 @@ from megarl.engines.interface import EngineSettings
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.ports import first_ephemeral_port, free_ports
 from megarl.engines.sglang.engine import SglangEngine
-from megarl.engines.sglang.leftovers import Leftovers
 from megarl.engines.sglang.server import ServerProcess, server_flags
+from megarl.engines.sglang.temp_files import ServerTempFiles
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.envs.environment import Environment
 from megarl.rewards.scorer import open_scorer
@@ -154,9 +154,9 @@ def test_greedy_equals_transformers(harness):
 
 
 def test_a_seed_decides_a_sample_whatever_it_is_batched_with(harness):
-    run_on_all_ranks = harness.sample(Sampling(10), range(20)).result()  # More than the engine runs at once.
+    batched = harness.sample(Sampling(10), range(20)).result()  # More than the engine runs at once.
     (alone,) = harness.sample(Sampling(10), [18]).result()
-    assert alone.output_ids.tolist() == run_on_all_ranks[18].output_ids.tolist()
+    assert alone.output_ids.tolist() == batched[18].output_ids.tolist()
 
 
 def test_both_engines_draw_the_same_tokens(engines):
@@ -402,7 +402,7 @@ def test_a_split_server_that_is_killed_leaves_nothing(tiny, tmp_path):
             folder = Path(psutil.Process(engine.server.process._process.pid).environ()["TMPDIR"])
             assert (await engine.generate(PROMPT, Sampling(2), 0)).output_ids.size == 2 and folder.exists()
             files = shared_memory_of(engine.server)
-            assert isinstance(await engine.server.lose("was killed"), ServerLost)
+            assert isinstance(await engine.server.mark_lost("was killed"), ServerLost)
             assert any(file.name.startswith("sgl_shm_") for file in files)
             assert not any(map(Path.exists, [folder, *files]))
         finally:
@@ -439,12 +439,12 @@ def test_a_server_that_dies_as_it_starts_loses_its_own_shared_memory_and_no_othe
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
     ours, other = (subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) for _ in range(2))
     files = [Path(name) for process in (ours, other) for name in process.stdout.readline().split()]
-    leftovers = Leftovers(ours.pid, tmp_path)
-    leftovers.note_shared_memory()
+    temp_files = ServerTempFiles(ours.pid, tmp_path)
+    temp_files.note_shared_memory()
     for process in (ours, other):
         process.kill()
         process.communicate()
-    leftovers.remove()
+    temp_files.remove()
     left = [file.exists() for file in files]
     for file in files:
         file.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""The embedded engine, which runs on transformers."""
+"""The local engine, which samples with transformers inside the worker's process."""

@@ -1,4 +1,4 @@
-"""A batched sampling loop on a transformers model. What prompts begin with in common is computed once."""
+"""A batched sampling loop on a transformers model. A prefix that several prompts share is prefilled once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,27 +16,29 @@ from megarl.engines.interface import stop_window
 from megarl.engines.local.cache import SharedPromptCache
 from megarl.platform.seeded_sampling import draw
 
-ATTENTION = "megarl_shared_prompts"
-_PREFILL_TOKENS = 1024
+ATTENTION = "megarl_shared_prompts"  # The name that `attention` is registered under in transformers.
+_PREFILL_TOKENS = 1024  # The budget of one prefill pass. A longer prompt runs alone.
 
 
 @dataclass(frozen=True)
 class Request:
+    """One response to sample, with the tokens that it has so far."""
+
     prompt_ids: Ints
     sampling: Sampling
     seed: int
-    output: list[tuple[int, float, int]] = field(default_factory=list)  # Each token, its log-prob and its version.
+    output: list[tuple[int, float, int]] = field(default_factory=list)  # (token, log-prob, weight version)
 
     @property
     def context(self) -> Ints:
-        """After an update, a request goes on from the tokens that it has."""
+        """The prompt and the output so far, which a request continues from after a weight update."""
         return np.concatenate([self.prompt_ids, np.array([token for token, *_ in self.output], np.int32)])
 
 
 def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """What transformers calls in each layer. Inputs are [batch, heads, tokens, head_dim]."""
+    """Run the cache's attention. transformers calls this in each layer, with [batch, heads, tokens, head_dim]."""
     return options["attend"](module.layer_idx, query, key, value), None
 
 
@@ -44,13 +46,17 @@ def attention(
 def decode(
     model: Any, tokenizer: Any, requests: Sequence[Request], version: int, cancelled: Event
 ) -> Iterator[tuple[int, Row]]:
-    """Yields each request's number and row as soon as it ends."""
+    """Sample the requests as one batch, and yield each one's index and row as soon as it ends.
+
+    Once `cancelled` is set, this returns early. Unfinished requests keep their tokens, and can be passed in again.
+    """
     contexts = [request.context for request in requests]
     distinct = list({context.tobytes(): context for context in contexts}.values())
     order, shared = sort_by_prefix(distinct)
     prompts = [distinct[n] for n in order]
     numbers = {prompt.tobytes(): n for n, prompt in enumerate(prompts)}
     prompt_of = [numbers[context.tobytes()] for context in contexts]
+    # Each prompt computes at least its last token, whose hidden state gives the first logits.
     shared = [min(length, len(prompt) - 1) for length, prompt in zip(shared, prompts, strict=True)]
     new_tokens = max(request.sampling.max_new_tokens - len(request.output) for request in requests)
     cache = SharedPromptCache(model, [*map(len, prompts)], shared, prompt_of, new_tokens)
@@ -73,9 +79,9 @@ def decode(
     live = list(range(len(requests)))
     outputs = [request.output for request in requests]
     while not cancelled.is_set():
-        at = [len(requests[n].prompt_ids) + len(outputs[n]) for n in live]
-        staying = []
-        for row, sampled in enumerate(_sample(logits, [requests[n] for n in live], at)):
+        lengths = [len(requests[n].prompt_ids) + len(outputs[n]) for n in live]
+        unfinished = []
+        for row, sampled in enumerate(_sample(logits, [requests[n] for n in live], lengths)):
             request, output = requests[live[row]], outputs[live[row]]
             output.append((*sampled, version))
             has_stopped = _has_stopped(output, request.sampling, tokenizer)
@@ -84,12 +90,14 @@ def decode(
                 columns = ids.astype(np.int32), logprobs.astype(np.float32)
                 yield live[row], Row(request.prompt_ids, *columns, not has_stopped, versions.astype(np.int32))
             else:
-                staying.append(row)
-        if not staying:
+                unfinished.append(row)
+        if not unfinished:
             return
-        cache.advance(staying)
-        live = [live[row] for row in staying]
-        hidden = hidden_states([[outputs[n][-1][0]] for n in live], [[at[row]] for row in staying], cache.decode)
+        cache.advance(unfinished)
+        live = [live[row] for row in unfinished]
+        hidden = hidden_states(
+            [[outputs[n][-1][0]] for n in live], [[lengths[row]] for row in unfinished], cache.decode
+        )
         logits = model.lm_head(hidden[:, 0])
 
 
@@ -103,6 +111,7 @@ def _has_stopped(output: list[tuple[int, float, int]], sampling: Sampling, token
 
 
 def _chunks(lengths: list[int]) -> Iterator[range]:
+    """Yield ranges of consecutive prompts that fit in one prefill pass."""
     start = total = 0
     for number, length in enumerate(lengths):
         if total and total + length > _PREFILL_TOKENS:
@@ -113,17 +122,19 @@ def _chunks(lengths: list[int]) -> Iterator[range]:
 
 
 def _sample(logits: Tensor, requests: list[Request], positions: list[int]) -> Iterator[tuple[int, float]]:
+    """Sample from logits of [rows, vocabulary]. Return each row's token, and its log-prob before top-p and top-k."""
     temperatures = logits.new_tensor([[r.sampling.temperature or 1.0] for r in requests], dtype=torch.float32)
     logprobs = (logits / temperatures).log_softmax(-1)
     weights = logprobs.exp()
     for row, request in zip(weights, requests, strict=True):
-        _truncate(row, request.sampling)
-    # SGLang numbers a draw by the token before it.
+        _apply_top_k_top_p(row, request.sampling)
+    # SGLang seeds a draw with the position of the token before it, and both engines must draw the same tokens.
     tokens = draw(weights, [request.seed for request in requests], [position - 1 for position in positions])
     return zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
 
 
-def _truncate(probabilities: Tensor, sampling: Sampling) -> None:
+def _apply_top_k_top_p(probabilities: Tensor, sampling: Sampling) -> None:
+    """Zero the tokens that may not be sampled, in place. A temperature of 0 keeps only the likeliest."""
     top_k = 1 if sampling.temperature == 0 else sampling.top_k
     if top_k or sampling.top_p < 1:
         largest, ids = probabilities.topk(min(top_k or len(probabilities), len(probabilities)))

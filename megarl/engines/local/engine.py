@@ -1,4 +1,4 @@
-"""The embedded engine: transformers in the worker's own process."""
+"""The local engine: it queues requests, and samples them in batches with transformers."""
 
 import asyncio
 import math
@@ -32,7 +32,7 @@ _CANNOT_SHARE = "The local engine cannot share devices with the trainer. Set rol
 
 
 def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    """With few rows, as in decoding, torch's own matrix product is a quarter faster with the weight on the left."""
+    """Apply a linear layer. With few rows, as in decoding, the matmul is a quarter faster with the weight first."""
     rows = inputs.flatten(0, -2)
     if len(rows) > _FEW_ROWS:
         return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
@@ -41,11 +41,13 @@ def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 
 class LocalEngine:
+    """Implements `Engine`, which documents each method."""
+
     def __init__(self, settings: EngineSettings, is_waiting: Callable[[], bool] | None = None) -> None:
-        """With `is_waiting`, a batch also waits for requests that will follow from rewards or tools now under way."""
+        """While `is_waiting()` is true, a running reward or tool may lead to more requests, and no batch starts."""
         self._settings, self._is_waiting = settings, is_waiting
-        # All of torch runs here. The event loop stays free, and OpenMP has one team: with two, its threads sleep
-        # between operations.
+        # All torch calls run on this thread. That keeps the event loop free, and gives OpenMP a single thread pool.
+        # With two pools, its threads would sleep between operations.
         self._thread = ThreadPoolExecutor(1)
         self._queue: deque[_Waiting] = deque()
         self._busy = asyncio.Lock()  # Held by a batch, or by an update.
@@ -73,7 +75,7 @@ class LocalEngine:
         self._thread.shutdown(wait=False)
 
     async def prefill(self, prompt_ids: Ints) -> None:
-        """Nothing to do: a batch finds its equal prompts itself."""
+        """Do nothing, since a batch finds its shared prompts itself."""
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         future: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
@@ -126,10 +128,10 @@ class LocalEngine:
         else:
             model = AutoModelForCausalLM.from_pretrained(settings.model.path, **options)
         if settings.gpus:
-            torch.cuda.set_device(0)  # The worker sees only its own.
+            torch.cuda.set_device(0)  # The worker sees only its own GPU.
             model.cuda()
         for weight in model.parameters():
-            weight.data = weight.data.clone()  # Weights that map the file are unaligned, which changes rounding.
+            weight.data = weight.data.clone()  # Memory-mapped weights are unaligned, which changes rounding.
         if not settings.gpus and not suits_onednn(model.dtype):
             for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
                 linear.forward = partial(_linear, linear)  # type: ignore[method-assign]
@@ -137,25 +139,32 @@ class LocalEngine:
 
     async def _run_batches(self) -> None:
         while self._queue:
-            # Let requests that were made together all arrive. Batches then never depend on timing, and
-            # neither does their rounding.
-            size = 0
-            while size != len(self._queue):
-                size = len(self._queue)
-                was_waiting = self._is_waiting and self._is_waiting()
-                for _ in range(16):
-                    await asyncio.sleep(0)
-                if was_waiting or (self._is_waiting and self._is_waiting()):
-                    await asyncio.sleep(0.005)
-                    size = 0
-            if self._is_waiting:  # They end in any order.
+            size = await self._wait_for_all_requests()
+            if self._is_waiting:  # Rewards and tools finish in any order, so their requests arrive in any.
                 self._queue = deque(sorted(self._queue, key=lambda item: (item[0].prompt_ids.tolist(), item[0].seed)))
             async with self._busy:
                 batch = [self._queue.popleft() for _ in range(min(size, self._settings.concurrency))]
                 if wanted := [(request, future) for request, future in batch if not future.done()]:
                     await self._run_batch(wanted)
 
+    async def _wait_for_all_requests(self) -> int:
+        """Wait until the queue stops growing, and return its length.
+
+        Requests that were made together then share a batch whatever the timing, which makes rounding repeatable.
+        """
+        size = 0
+        while size != len(self._queue):
+            size = len(self._queue)
+            was_waiting = self._is_waiting and self._is_waiting()
+            for _ in range(16):
+                await asyncio.sleep(0)
+            if was_waiting or (self._is_waiting and self._is_waiting()):
+                await asyncio.sleep(0.005)
+                size = 0
+        return size
+
     async def _run_batch(self, batch: list[_Waiting]) -> None:
+        """Sample a batch. If a weight update interrupts it, the unfinished requests go back to the queue's front."""
         loop, abandoned = asyncio.get_running_loop(), Event()
         self._interrupt = abandoned
         requests, futures = zip(*batch, strict=True)
@@ -171,7 +180,7 @@ class LocalEngine:
 
         try:
             await self._in_thread(run)
-            self._queue.extendleft(reversed([waiting for waiting in batch if not waiting[1].done()]))  # Interrupted.
+            self._queue.extendleft(reversed([waiting for waiting in batch if not waiting[1].done()]))
         except Exception as error:
             for future in futures:
                 if not future.done():
@@ -185,6 +194,7 @@ class LocalEngine:
             self._weight(spec.name).copy_(data.view(getattr(torch, spec.dtype)).view(spec.shape))
 
     def _weight(self, name: str) -> Tensor:
+        """Return the parameter, or the view of one, that a Hugging Face checkpoint calls `name`."""
         layer, is_expert, rest = name.partition(".experts.")
         if not is_expert:
             weight: Tensor = self._model.get_parameter(name)

@@ -1,1 +1,5 @@
-"""The SGLang engine and its server process."""
+"""The SGLang engine.
+
+`engine.py` turns the `Engine` interface into SGLang's HTTP routes, and `client.py` sends the requests and watches for a
+hang. `server.py` starts and ends the subprocess, whose entry point is `main.py`.
+"""

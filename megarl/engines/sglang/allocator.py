@@ -1,4 +1,4 @@
-"""Settings of torch's CUDA allocator that cannot work where the trainer and the servers share GPUs.
+"""Removes `expandable_segments` from torch's allocator settings where the trainer and the servers share GPUs.
 
 With expandable segments, SGLang's memory saver refuses to start, and CUDA IPC needs a system call that containers
 often forbid. torch's own out-of-memory message advises the setting, so many environments have it.
@@ -19,7 +19,7 @@ def variables_with(option: str, variables: Mapping[str, str]) -> list[str]:
 
 
 def remove_expandable_segments(variables: MutableMapping[str, str]) -> list[str]:
-    """Keep the other options, and return the names of the variables that changed. Call before torch is imported."""
+    """Remove the option in place, and return the names of the variables that had it. Call before importing torch."""
     names = variables_with(EXPANDABLE_SEGMENTS, variables)
     for name in names:
         if kept := [option for option in _options(variables[name]) if option != EXPANDABLE_SEGMENTS]:
@@ -30,5 +30,5 @@ def remove_expandable_segments(variables: MutableMapping[str, str]) -> list[str]
 
 
 def _options(value: str) -> list[str]:
-    """torch ignores white space. A comma in brackets belongs to one option's list."""
+    """Split a variable into its options as torch does: whitespace is ignored, and so is a comma in brackets."""
     return re.findall(r"(?:\[[^\]]*\]|[^,])+", "".join(value.split()))

@@ -1,4 +1,4 @@
-"""The product's engine: an SGLang server that takes token ids. Requests outlive it, and go to its replacement."""
+"""The engine that samples on an SGLang server, with token ids in and out."""
 
 import asyncio
 import contextlib
@@ -11,17 +11,19 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings, stop_window
-from megarl.engines.sglang.http import Server
+from megarl.engines.sglang.client import ServerClient
 
 
 class SglangEngine:
+    """Implements `Engine`. A request that was in flight on a lost server is retried on its replacement."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, self._slots = settings, asyncio.Semaphore(settings.concurrency)
         self._has_weights, self._is_released = asyncio.Event(), False
-        self.server: Server | None = None
+        self.server: ServerClient | None = None
 
     async def start(self) -> None:
-        self.server = Server(self._settings)
+        self.server = ServerClient(self._settings)
         await self.server.wait_until_ready()
         self._has_weights.set()
 
@@ -29,7 +31,7 @@ class SglangEngine:
         self._is_released = False
         self._has_weights.clear()
         await self.stop()
-        self.server = Server(replace(self._settings, model=model))
+        self.server = ServerClient(replace(self._settings, model=model))
         await self.server.wait_until_ready()
 
     async def stop(self) -> None:
@@ -44,28 +46,28 @@ class SglangEngine:
         return bool(self.server and self.server.lost.done())
 
     async def prefill(self, prompt_ids: Ints) -> None:
-        """Requests that arrive together are prefilled together and share nothing, so the prompt goes first."""
-        await self._sample(input_ids=prompt_ids.tolist(), sampling_params={"max_new_tokens": 0})
+        """Put the prompt in the prefix cache. Samples that arrived together would otherwise each prefill it."""
+        await self._generate(input_ids=prompt_ids.tolist(), sampling_params={"max_new_tokens": 0})
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
         has_stopped = False
-        # SGLang also stops at the ids that it takes for the model's ends of sequence. The response then goes on.
+        # SGLang also stops at the model's own EOS ids. If those are not in `stop_ids`, the response is continued.
         while not has_stopped and len(ids) < sampling.max_new_tokens:
             parameters = _parameters(sampling, seed) | {"max_new_tokens": sampling.max_new_tokens - len(ids)}
             context = prompt_ids.tolist() + ids
-            reply = await self._sample(input_ids=context, sampling_params=parameters, return_logprob=True)
-            about = reply["meta_info"]
+            reply = await self._generate(input_ids=context, sampling_params=parameters, return_logprob=True)
+            meta = reply["meta_info"]
             ids += reply["output_ids"]
-            logprobs += [logprob for logprob, *_ in about["output_token_logprobs"]]
-            for span in about["weight_versions"]:
+            logprobs += [logprob for logprob, *_ in meta["output_token_logprobs"]]
+            for span in meta["weight_versions"]:
                 versions += [int(span["version"]) if span["version"].isdigit() else 0] * (span["end"] - span["start"])
             if not len(ids) == len(logprobs) == len(versions):
                 assert self.server
                 raise self.server.process.error("sent tokens without their log-probs or weight versions")
-            finish = about["finish_reason"]
+            finish = meta["finish_reason"]
             has_stopped = ids[-1] in sampling.stop_ids or isinstance(finish.get("matched"), str)
             if finish["type"] == "length":
                 break
@@ -84,14 +86,13 @@ class SglangEngine:
         )
 
     async def release(self) -> None:
-        """Give up the weights and the cache, until the next update."""
         if self._is_released:
             return
         await self._pause()
         await self.post("release_memory_occupation")
         self._is_released = True
         if not self._settings.gpus:
-            await self.scramble()  # A CPU frees nothing, and would hide a push that missed a weight.
+            await self.scramble()  # On a CPU nothing is freed, which would hide a push that missed a weight.
 
     async def begin_update(self) -> None:
         await self._pause()
@@ -101,11 +102,10 @@ class SglangEngine:
 
     async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
         names, dtypes, shapes = zip(*((spec.name, spec.dtype, spec.shape) for spec in specs), strict=True)
-        await self._load("distributed", version, names=names, dtypes=dtypes, shapes=shapes, group_name=group)
+        await self._update_weights("distributed", version, names=names, dtypes=dtypes, shapes=shapes, group_name=group)
 
     async def load_handles(self, handles: list[str], version: int) -> None:
-        """Take one flat bucket from shared memory, by a handle for each of the server's ranks."""
-        await self._load("tensor", version, serialized_named_tensors=handles)
+        await self._update_weights("tensor", version, serialized_named_tensors=handles)
 
     async def end_update(self) -> None:
         await self.post("end_weight_update")
@@ -124,18 +124,20 @@ class SglangEngine:
         await self.post("weights_checker", action="reset_tensors")
 
     async def post(self, route: str, **body: Any) -> Any:
+        """Call one of the server's routes, and return its JSON reply."""
         assert self.server
         return await self.server.post(route, **body)
 
     async def _pause(self) -> None:
-        """`retract` sends running requests back to the queue, so that the cache can be flushed."""
+        """Pause generation. `retract` puts running requests back in the queue, so that the cache can be flushed."""
         await self.post("pause_generation", mode="retract")
 
-    async def _load(self, source: str, version: int, **body: Any) -> None:
+    async def _update_weights(self, source: str, version: int, **body: Any) -> None:
         options = {"load_format": "flattened_bucket", "weight_version": str(version), "flush_cache": False}
         await self.post(f"update_weights_from_{source}", **body, **options)
 
-    async def _sample(self, **body: Any) -> Any:
+    async def _generate(self, **body: Any) -> Any:
+        """Call /generate. If the server is lost, wait until its replacement has weights, and call again."""
         async with self._slots:
             while True:
                 await self._has_weights.wait()
@@ -145,13 +147,13 @@ class SglangEngine:
                     reply = await server.post("generate", **body)
                     if (finish := reply["meta_info"]["finish_reason"])["type"] != "abort":
                         return reply
-                    await server.lose(f"broke off a response ({finish})")
+                    await server.mark_lost(f"broke off a response ({finish})")
                 if self.server is server:
                     self._has_weights.clear()
 
 
 def _parameters(sampling: Sampling, seed: int | None) -> dict[str, Any]:
-    """Return SGLang's parameters for one sample. In deterministic mode its `n` would give identical ones."""
+    """Return SGLang's parameters for one sample. Its `n` is not used, since seeded samples would all be identical."""
     parameters = {
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
@@ -162,6 +164,6 @@ def _parameters(sampling: Sampling, seed: int | None) -> dict[str, Any]:
     }
     if sampling.stop_strings:
         # SGLang searches only as many tokens as a stop string usually takes, and misses one that is spelled in more.
-        # It searches as many as its longest pattern has characters, too, and this pattern matches nothing.
+        # A stop regex widens that window to the regex's length. This one does only that, and never matches.
         parameters |= {"stop": list(sampling.stop_strings), "stop_regex": rf"\Z.{{{stop_window(sampling) - 1}}}"}
     return parameters

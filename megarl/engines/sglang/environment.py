@@ -11,25 +11,26 @@ from megarl.engines.sglang.allocator import remove_expandable_segments
 
 
 def server_environment(settings: EngineSettings) -> dict[str, str]:
+    """Return the variables that a server starts with."""
     variables = build_environment() | {
         "CUDA_VISIBLE_DEVICES": ",".join(settings.gpus),
         "OMP_NUM_THREADS": str(settings.threads),
-        "SGLANG_HOST_IP": LOOPBACK,  # Or it connects to a public address to learn its own.
+        "SGLANG_HOST_IP": LOOPBACK,  # Otherwise SGLang connects to a public IP address to learn its own.
         **dict.fromkeys(("no_proxy", "NO_PROXY"), LOOPBACK),  # The server also calls itself.
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     }
-    variables.pop("SGLANG_FP8_IGNORED_LAYERS", None)  # It would add to the skip list on one side only.
+    variables.pop("SGLANG_FP8_IGNORED_LAYERS", None)  # The server would skip layers that the push quantizes.
     if settings.is_shared:
         remove_expandable_segments(variables)
     return variables
 
 
 def build_environment() -> dict[str, str]:
-    """Return this process's variables, with what a server needs to build and load its kernels. The user's win."""
-    # Otherwise each server of an FP8 run first walks 16,384 batch sizes for each matmul, one server after another.
+    """Return this process's variables, plus defaults that a server needs to build and load its kernels."""
+    # Otherwise each server of an FP8 run first compiles each matmul for 16,384 batch sizes, one at a time.
     variables = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", **os.environ}
-    if cache := variables.get("SGLANG_CACHE_DIR"):  # This one of SGLang's caches would stay in the home folder.
+    if cache := variables.get("SGLANG_CACHE_DIR"):  # SGLang's JIT cache alone does not follow that variable.
         variables.setdefault("SGLANG_JIT_CACHE_DIR", f"{cache}/jit")
     # SGLang runs a bare `ninja`, which is installed beside Python, whether or not the environment is activated.
     variables["PATH"] = _appended(variables.get("PATH", os.defpath), [Path(sys.executable).parent])

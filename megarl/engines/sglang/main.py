@@ -1,6 +1,7 @@
 """The entry point of a server process: `python -m megarl.engines.sglang.main FAMILY [SGLang's flags]`.
 
-It leads a process group. Its key comes on standard input, and its temp folder in a variable.
+The process leads its own process group. It reads its API key from standard input, and its temp folder from
+MEGARL_SERVER_FOLDER.
 """
 
 import logging
@@ -12,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from megarl.core.redaction import HIDDEN
-from megarl.engines.sglang.leftovers import FOLDER_VARIABLE, Leftovers
+from megarl.engines.sglang.temp_files import FOLDER_VARIABLE, ServerTempFiles
 
 
 def main(family: str, flags: list[str]) -> None:
+    """Run SGLang's HTTP server for a model of `family`, until standard input closes."""
     key = os.read(0, 256).decode()
     _hide_in_logs(key)
     folder = Path(os.environ[FOLDER_VARIABLE])
-    leftovers = Leftovers(os.getpid(), folder)
-    threading.Thread(target=_end_with_owner, args=(leftovers,), daemon=True).start()
+    temp_files = ServerTempFiles(os.getpid(), folder)
+    threading.Thread(target=_exit_with_parent, args=(temp_files,), daemon=True).start()
     # The default rendezvous listens on every interface, whatever --host says.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     options: dict[str, Any] = {}
@@ -38,11 +40,11 @@ def main(family: str, flags: list[str]) -> None:
         arguments.resolve_once()
         launch_server(arguments, **options)
     finally:
-        leftovers.remove()
+        temp_files.remove()
 
 
 def _hide_in_logs(key: str) -> None:
-    """SGLang logs all its arguments."""
+    """Redact the API key from every log record, since SGLang logs all its arguments."""
     make_record = logging.getLogRecordFactory()
 
     def without_key(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -54,11 +56,11 @@ def _hide_in_logs(key: str) -> None:
     logging.setLogRecordFactory(without_key)
 
 
-def _end_with_owner(leftovers: Leftovers) -> None:
-    """Standard input closes when the owner asks for the end, and also when it is killed."""
+def _exit_with_parent(temp_files: ServerTempFiles) -> None:
+    """Kill the process group once standard input closes, as it does when the worker stops the server or dies."""
     os.read(0, 1)
     try:
-        leftovers.remove()
+        temp_files.remove()
     finally:
         os.killpg(0, signal.SIGKILL)
 
