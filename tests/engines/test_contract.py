@@ -1,15 +1,11 @@
-"""One contract for both engines. SGLang is the real server."""
+"""The contract that both engines meet, checked against transformers. SGLang is the real server."""
 
 import asyncio
 import copy
 import os
-import re
 import resource
 import shutil
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,32 +18,20 @@ import psutil
 import pytest
 import torch
 
-from megarl.checkpoint.model_folder import open_model
 from megarl.config.schema import Config, RewardConfig
-from megarl.core.errors import RunError, ServerLost, UserError
+from megarl.core.errors import RunError, UserError
 from megarl.core.records import Problem, Row, Sampling, Score, Task, TensorSpec
-from megarl.engines.interface import EngineSettings
 from megarl.engines.local.engine import LocalEngine
-from megarl.engines.ports import first_ephemeral_port, free_ports
 from megarl.engines.sglang.engine import SglangEngine
-from megarl.engines.sglang.server import ServerProcess, server_flags
-from megarl.engines.sglang.temp_files import ServerTempFiles
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.envs.environment import Environment
 from megarl.rewards.scorer import open_scorer
 from megarl.weight_sync.verification import check_restored
+from tests.engines.helpers import PROMPT, settings_for, shared_memory_of
 from tests.support import oracle
 from tests.support.tiny import EOS, make_tokenizer
 
 pytestmark = pytest.mark.xdist_group("engines")
-PROMPT = np.arange(10, 50, dtype=np.int32)
-
-
-def settings_for(model, folder):
-    ports = tuple(free_ports(2))
-    return EngineSettings(
-        open_model(model, ""), "float32", (), 1, 1024, 16, True, 0, folder / "log", ports, 600, {}, True
-    )
 
 
 class Harness:
@@ -133,7 +117,7 @@ def harness(request, engines):
 
 @pytest.mark.parametrize("sampling", [Sampling(12), Sampling(12, 0.6, top_p=0.8), Sampling(12, 1.3, top_k=5)])
 def test_logprobs_are_after_temperature_and_before_truncation(harness, sampling):
-    """As the trainer's are, so that the ratio is 1 before any update."""
+    """The trainer's log-probs are too, so the ratio is 1 before any update."""
     rows = harness.sample(sampling, range(4), [PROMPT, PROMPT[:1], PROMPT[3:20]]).result()
     assert harness.gap(rows, sampling.temperature) < 1e-4
     assert len({tuple(row.output_ids) for row in rows}) == len(rows)
@@ -281,6 +265,13 @@ def test_a_name_that_the_server_silently_skips_is_caught(engines):
     verify(harness.push)
 
 
+def test_a_healthy_engine_is_not_lost(harness):
+    watching = harness.submit(harness.engine.wait_until_lost())
+    harness.sample(Sampling(2), [0]).result()
+    assert harness.call("is_lost") is False and not watching.done()
+    watching.cancel()
+
+
 def test_a_group_finds_its_prompt_cached(engines):
     harness, prompt = engines["sglang"], np.arange(200, 100, -1, dtype=np.int32)
     harness.call("prefill", prompt)
@@ -294,22 +285,6 @@ def test_a_proxy_sees_no_call_to_our_own_servers(engines, proxy):
     assert len(engines["sglang"].sample(Sampling(2), [0]).result()) == 1
     with pytest.raises(BlockingIOError):
         proxy.accept()
-
-
-def test_ports_are_explicit_distinct_and_not_ephemeral(tiny, tmp_path):
-    (taken,) = free_ports(1)
-    with socket.create_server(("127.0.0.1", taken)):
-        ports = free_ports(128, start=taken)
-    assert len(set(ports)) == 128 and taken not in ports and max(ports) < first_ephemeral_port()
-    flags = server_flags(replace(settings_for(tiny(), tmp_path), ports=tuple(ports[:2])))
-    assert [flags["port"], flags["nccl_port"]] == ports[:2]
-
-
-@pytest.mark.full
-def test_a_server_that_cannot_start_says_why(tiny, tmp_path):
-    engine = SglangEngine(replace(settings_for(tiny(), tmp_path), server_args={"no_such_flag": 1}))
-    with pytest.raises(UserError, match=r"rollout.server_args: .*--no-such-flag"):
-        asyncio.run(engine.start())
 
 
 def test_sampled_ids_are_kept_even_where_the_tokenizer_would_split_differently():
@@ -335,9 +310,10 @@ def test_each_token_has_the_logprob_of_the_version_that_it_is_labelled_with(harn
     for version in (2, 3):
         harness.change_weights()
         models[version] = copy.deepcopy(harness.model)
-        harness.sample(Sampling(2), [0], [PROMPT[:5]]).result() if isinstance(
-            harness.engine, SglangEngine
-        ) else time.sleep(0.2)
+        if isinstance(harness.engine, SglangEngine):  # Let the running requests advance on the current weights.
+            harness.sample(Sampling(2), [0], [PROMPT[:5]]).result()
+        else:
+            time.sleep(0.2)
         harness.push(version=version)
     rows = running.result()
     assert any(set(row.versions) == {1, 2, 3} for row in rows)
@@ -370,7 +346,7 @@ def test_running_out_of_file_descriptors_is_not_taken_for_a_lost_server(engines,
     server = harness.engine.server
     with no_file_descriptors():
         waiting = harness.sample(Sampling(3), [0])
-        harness.submit(asyncio.sleep(0.1)).result()  # It is under way, with the long patience.
+        harness.submit(asyncio.sleep(0.1)).result()  # It has started, with the long timeout.
         monkeypatch.setattr(server, "_settings", replace(server._settings, hang_seconds=2))
         watch = harness.submit(server._watch_for_a_hang())
         error = harness.submit(server.post("flush_cache")).exception()
@@ -379,73 +355,6 @@ def test_running_out_of_file_descriptors_is_not_taken_for_a_lost_server(engines,
     assert not server.lost.done() and waiting.exception() is None
 
 
-def shared_memory_of(server):
-    """Return the files in /dev/shm that its processes have mapped."""
-    first = psutil.Process(server.process._process.pid)
-    maps = "".join(
-        Path(f"/proc/{process.pid}/maps").read_text() for process in [first, *first.children(recursive=True)]
-    )
-    return {Path(name) for name in re.findall(r"/dev/shm/\S+", maps)}
-
-
 def test_a_server_that_is_ready_has_no_file_in_shared_memory_to_leave_behind(engines):
     files = shared_memory_of(engines["sglang"].engine.server)
     assert any(file.name.startswith("sglang_loads_") for file in files) and not any(map(Path.exists, files))
-
-
-@pytest.mark.full
-def test_a_split_server_that_is_killed_leaves_nothing(tiny, tmp_path):
-    async def run():
-        engine = SglangEngine(replace(settings_for(tiny(), tmp_path), tp=2))
-        try:
-            await engine.start()
-            folder = Path(psutil.Process(engine.server.process._process.pid).environ()["TMPDIR"])
-            assert (await engine.generate(PROMPT, Sampling(2), 0)).output_ids.size == 2 and folder.exists()
-            files = shared_memory_of(engine.server)
-            assert isinstance(await engine.server.mark_lost("was killed"), ServerLost)
-            assert any(file.name.startswith("sgl_shm_") for file in files)
-            assert not any(map(Path.exists, [folder, *files]))
-        finally:
-            await engine.stop()
-
-    asyncio.run(run())
-
-
-@pytest.mark.parametrize("end", ["kill", "stop"])
-def test_a_servers_temp_folder_goes_with_it(end, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("long" * 20)))
-    process = ServerProcess(settings_for(tiny(), tmp_path), "key")
-    folder = Path(psutil.Process(process._process.pid).environ()["TMPDIR"])
-    was_there = folder.is_dir()
-    getattr(process, end)()
-    assert was_there and not folder.exists() and len(str(folder)) < 70, "its sockets' paths must fit"
-
-
-HOLDER = """
-import mmap, multiprocessing.resource_tracker, os, sys
-multiprocessing.resource_tracker.register = lambda *_: None  # The tracker is killed with a server's other processes.
-lock, held = multiprocessing.get_context("spawn").Lock(), []
-print("/dev/shm/sem." + lock._semlock.name[1:], end=" ")
-for name in (f"/dev/shm/sgl_shm_mq_{os.getpid()}_0", f"/dev/shm/torch_{os.getpid()}_0"):
-    os.ftruncate(file := os.open(name, os.O_CREAT | os.O_RDWR), 8)
-    held.append(mmap.mmap(file, 8))
-    print(name, end=" ")
-print(flush=True)
-sys.stdin.read()
-"""
-
-
-def test_a_server_that_dies_as_it_starts_loses_its_own_shared_memory_and_no_other(tmp_path):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
-    ours, other = (subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) for _ in range(2))
-    files = [Path(name) for process in (ours, other) for name in process.stdout.readline().split()]
-    temp_files = ServerTempFiles(ours.pid, tmp_path)
-    temp_files.note_shared_memory()
-    for process in (ours, other):
-        process.kill()
-        process.communicate()
-    temp_files.remove()
-    left = [file.exists() for file in files]
-    for file in files:
-        file.unlink(missing_ok=True)
-    assert left == [False, False, True, True, True, True], "the third stands for a file of the trainer's"

@@ -1,4 +1,4 @@
-"""Ranks that wait for a server, or for rank 0, meet neither a collective's time limit nor a stuck NCCL kernel."""
+"""Ranks that wait for a server or for rank 0 neither hit a collective's timeout nor block on a stuck NCCL kernel."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ if "megarl.engines.sglang.main" in sys.orig_argv:
 """
 
 
-def outlast_the_time_limit(store):
+def outlast_the_timeout(store):
     rank = dist.get_rank()
     dist.barrier()
     dist.destroy_process_group()
@@ -33,12 +33,12 @@ def outlast_the_time_limit(store):
     return wait_for_rank_zero(lambda: time.sleep(8) or "downloaded")
 
 
-def test_rank_0_may_work_for_longer_than_the_time_limit(tmp_path):
-    assert run_ranks(2, outlast_the_time_limit, tmp_path / "store") == ["downloaded"] * 2
+def test_rank_0_may_work_for_longer_than_the_timeout(tmp_path):
+    assert run_ranks(2, outlast_the_timeout, tmp_path / "store") == ["downloaded"] * 2
 
 
 @pytest.mark.parametrize("torchrun", [0, pytest.param(2, marks=pytest.mark.full)])
-def test_a_server_may_start_more_slowly_than_the_time_limit(torchrun, tiny, tmp_path):
+def test_a_server_may_start_more_slowly_than_the_timeout(torchrun, tiny, tmp_path):
     conf = write_live_config(tmp_path, tiny())
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(SLOW_SERVER)
@@ -50,7 +50,7 @@ def test_a_server_may_start_more_slowly_than_the_time_limit(torchrun, tiny, tmp_
 
 
 def push_to_a_dead_server(blocks_while_connecting):
-    """Returns what the sender did, in order. The group stands in for NCCL's, whose broadcast would never end."""
+    """Return what the sender did, in order. The group stands in for NCCL's, whose broadcast would never end."""
     from megarl.models.megatron_model import initialize_groups
     from megarl.weight_sync.broadcast import BroadcastTransport
 
