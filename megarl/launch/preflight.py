@@ -49,7 +49,9 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     _check_best_metric(config)
     check_installed(config)
     _check_plugins(config)
-    inputs = _check_data_and_reward(config) if row_source(config).reads_data else {}
+    if needs_engines(config):
+        _check_data_and_reward(config)
+    inputs = _data_fingerprint(config) if row_source(config).reads_data else {}
     check_source_settings(config)
 
     def plan_for(model: Architecture) -> tuple[Layout, Kernels, Placement]:
@@ -121,14 +123,19 @@ def _check_plugins(config: Config) -> None:
         check_location(key, split_reference(key, reference)[0])
 
 
-def _check_data_and_reward(config: Config) -> dict[str, str]:
-    """Read the start of each data file and load the reward. Return the training data's fingerprint by its key."""
+def _check_data_and_reward(config: Config) -> None:
+    """Read the start of each data file, load the reward, and check the environment's setup."""
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
     for source in [*train, *held_out]:
         read_problems(source, config.data, not config.reward.path, _EARLY_PROBLEMS)
     if config.reward.path:
         asyncio.run(check_reward(config.reward))
     environment_spec(config).check_setup()
+
+
+def _data_fingerprint(config: Config) -> dict[str, str]:
+    """Return the training data's fingerprint, under its config key."""
+    train = data_sources("data.train", config.data.train)
     return {"data.train": fingerprint(file for source in train for file in source.files)}
 
 

@@ -86,9 +86,24 @@ def test_a_malformed_field_is_refused_by_name(field, parse):
         parse(json.dumps(ROW | {"format_version": 2, "fields": {"w": field}}))
 
 
-def test_a_newer_format_is_refused(parse):
-    with pytest.raises(UserError, match="format version 3"):
-        parse(json.dumps(ROW | {"format_version": 3}))
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"group": None}, "line 2: `group` must be a whole number, and is missing"),
+        ({"reward": "1"}, "`reward` must be a number"),
+        ({"reward": float("nan")}, "`reward` must be finite"),
+        ({"prompt_ids": []}, "`prompt_ids` is empty"),
+        ({"output_ids": [-1]}, "`output_ids` must be ids below 261"),
+        ({"logprobs": [0, 0]}, "a number for each"),
+        ({"format_version": 3}, "Upgrade megarl"),
+        ({"reward": 2}, "episode 0 in group 0 differ in reward"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_on_is_refused_with_its_line(change, message, tiny, tmp_path):
+    row = {"group": 0, "episode": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
+    config = replay_config(tmp_path, tiny(), steps=[[row, row | change]])
+    with pytest.raises(UserError, match=message):
+        Replay(config, open_model(tiny(), "").architecture, DataCursor()).next(1)
 
 
 ENVIRONMENT_WITH_FIELDS = """
