@@ -92,9 +92,8 @@ class HfConfig:
         original = fields.get("original_max_position_embeddings") or self.size("max_position_embeddings")
         if rope_type == "yarn":
             self._check_yarn(fields, original)
-        return RotaryEmbedding(
-            dim, theta, rope_type, (*scaling.items(), ("original_max_position_embeddings", original))
-        )
+        scaling["original_max_position_embeddings"] = original
+        return RotaryEmbedding(dim, theta, rope_type, tuple(scaling.items()))
 
     def architecture(self, hf_class: str, layers: Sequence[Layer], rotary: RotaryEmbedding) -> Architecture:
         """Return the whole model, or refuse a field that would make transformers compute anything else.

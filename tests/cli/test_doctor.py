@@ -110,3 +110,8 @@ def test_a_run_raises_its_limit_on_open_files(command, tiny, tmp_path):
     )
     conf, held_out = write_live_config(tmp_path, tiny(), reward), f"data.eval={tmp_path}/train.jsonl"
     assert "(2000, 2000)" in megarl(command, conf, held_out, program=("-c", limited), status=2)
+
+
+def test_doctor_lists_the_versions_and_the_gpu_features():
+    lines = dict(line.split("  ", 1) for line in megarl("doctor").splitlines())
+    assert lines["torch"].strip() == torch.__version__.split("+")[0] and {"GPUs", "FP8 recipes", "apex"} < lines.keys()

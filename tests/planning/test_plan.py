@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,12 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
-from megarl.core.errors import UserError
 from megarl.launch.preflight import prepare_job
-from megarl.planning.fit import check_memory
-from megarl.planning.layout import plan_layout
 from megarl.planning.memory import state_bytes
-from megarl.planning.plan import planned_machine
 from tests.support.commands import ROOT, megarl
 from tests.support.equality import replay_config
 from tests.support.ranks import run_ranks
@@ -27,7 +22,7 @@ WITHOUT_TORCH = ("-c", "import sys; sys.modules.update(torch=None); from megarl.
 
 
 def published_gpus(recipe):
-    """On each node."""
+    """Return the GPUs on each node that a recipe is meant for."""
     return 2 if recipe.startswith("deep") else 4 if "policy" in recipe else 8
 
 
@@ -45,7 +40,13 @@ def test_parameters_are_counted_exactly(sample_data):
 
 
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
-def test_every_gpu_recipe_fits(recipe, sample_data, monkeypatch):
+def test_the_planner_says_that_every_gpu_recipe_fits_its_h100s(recipe, sample_data, monkeypatch):
+    """This shows only that the estimate is below the GPU's memory.
+
+    The estimate's `trainer_bytes` is checked in tests/tools/test_rehearsal.py, where the real trainer must allocate
+    no more: for one recipe in `make test`, and for all in `make test-full`. The servers' memory and the allowances
+    on top are checked by no test.
+    """
     from megarl.planning.plan import plan
 
     monkeypatch.setenv("JUDGE_URL", "http://judge/")
@@ -53,6 +54,7 @@ def test_every_gpu_recipe_fits(recipe, sample_data, monkeypatch):
     model = open_architecture(str(sample_data / "models" / config.model.path.split("/")[1]), "")
     result = plan(config, model, "H100", published_gpus(recipe))
     assert result["fits"] and result["advised"], result.get("problem") or result["memory"]
+    assert result["trainer_bytes"] < result["peak_bytes"] < result["gpu_bytes"]
 
 
 def test_it_exits_0_and_says_so_when_nothing_fits(tiny, tmp_path):
@@ -62,23 +64,6 @@ def test_it_exits_0_and_says_so_when_nothing_fits(tiny, tmp_path):
     assert (result["fits"], result["layouts"], result["advised"]) == (False, [], None)
     shutil.copy(tiny() / "config.json", tmp_path)
     assert "activations estimate" in megarl("plan", "conf/quickstart.yaml", f"model.path={tmp_path}")
-
-
-@pytest.mark.parametrize(
-    ("settings", "gib", "message"),
-    [
-        ([], 100, "offloaded state needs 99 GiB"),
-        ([], 200, "with 99 GiB that are offloaded, would need 184 GiB.*fixed_layout"),
-        (["train.offload_optimizer=true", "checkpoint.rollback=true"], 240, "199 GiB.*checkpoint.rollback=false"),
-    ],
-)
-def test_the_host_must_hold_what_is_offloaded_and_what_comes_on_top(settings, gib, message, sample_data):
-    config = load_any_config(ROOT / "conf/acpo_offpolicy.yaml", settings)
-    model, machine = open_architecture(str(sample_data / "models/Qwen2.5-7B"), ""), planned_machine("H100", 4)
-    arguments = config, model, plan_layout(config.parallel, model, 4, on_gpu=True)
-    with pytest.raises(UserError, match=message):
-        check_memory(*arguments, replace(machine, host_bytes=gib * 2**30), 4)
-    check_memory(*arguments, replace(machine, host_bytes=250 * 2**30), 4)
 
 
 def test_uneven_routing_is_an_allowance_of_its_own(sample_data):

@@ -7,13 +7,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+from megarl.models import families
+
+FAMILIES = families.FAMILIES  # Tests that cover every family therefore cover a new one.
 VOCABULARY = 261  # Odd, so that tensor parallelism must pad it.
 EOS = 258
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# Each family's changes to the config in `write_tiny_model`.
 _FAMILY_FIELDS = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {"tie_word_embeddings": False},
@@ -29,6 +32,7 @@ _FAMILY_FIELDS = {
 
 
 def make_tokenizer():
+    """Return a byte-level tokenizer with one merge, two special tokens and a chat template."""
     vocabulary = {piece: n for n, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
     core = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -37,6 +41,7 @@ def make_tokenizer():
 
 
 def write_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", **changes):
+    """Save a random four-layer model of a family, with the tokenizer. `changes` are fields of its config."""
     fields = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -58,12 +63,13 @@ def write_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", **ch
 
 
 def edit_config(folder, remove=(), **changes):
+    """Change or remove fields of the config.json in `folder`."""
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in remove}))
 
 
 def ragged_rows(seed):
-    """Uneven groups in mixed order, with every kind of sharing and some rows that have no gradient."""
+    """Return a rollout of uneven groups in mixed order, with every kind of shared prefix and some zero gradients."""
     rng = np.random.default_rng(seed)
 
     def ids(low, high):
@@ -102,6 +108,7 @@ def read_jsonl(path):
 
 
 def write_rollouts(folder, steps):
+    """Save each step's rows as `rollout.replay` reads them."""
     for step, rows in enumerate(steps, 1):
         write_jsonl(folder / f"step-{step:06d}.jsonl", rows)
     return folder

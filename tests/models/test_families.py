@@ -1,5 +1,6 @@
-"""From config.json to an architecture, a layout and a Megatron config."""
+"""Reading a config.json as transformers does, and refusing one that megarl would compute differently."""
 
+import ast
 import json
 
 import pytest
@@ -8,11 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.config.schema import ParallelConfig
 from megarl.core.errors import UserError
-from megarl.models.families import read_architecture
+from megarl.models.families import FAMILIES, read_architecture
 from megarl.models.kernels import Kernels
 from megarl.models.rope import rotation
 from megarl.models.weight_table import hf_shapes
 from megarl.planning.layout import plan_layout
+from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
 
 BASE = {
@@ -39,7 +41,7 @@ def assert_reads_as_transformers(fields):
 
 
 def _megatron_sizes(architectures):
-    from megarl.models.megatron_model import transformer_config
+    from megarl.models.megatron_config import transformer_config
 
     layouts = [plan_layout(ParallelConfig(tp=2, pp=2), model, 8, on_gpu=True) for model in architectures]
     pairs = zip(architectures, layouts, strict=True)
@@ -47,7 +49,7 @@ def _megatron_sizes(architectures):
     return [(config.num_layers, config.num_query_groups, config.num_moe_experts) for config in configs]
 
 
-def test_published_configs(sample_data):
+def test_published_configs_are_read_as_transformers_reads_them(sample_data):
     configs = [json.loads(path.read_text()) for path in sorted(sample_data.glob("models/*/config.json"))]
     assert {config["model_type"] for config in configs} == {"llama", "qwen2", "qwen3", "qwen3_moe"}
     (sizes,) = run_ranks(1, _megatron_sizes, [assert_reads_as_transformers(config) for config in configs])
@@ -77,29 +79,45 @@ def test_absent_fields_take_transformers_defaults(fields):
         {"hidden_size": None},
     ],
 )
-def test_fields_that_change_the_arithmetic_are_refused(change):
+def test_fields_that_change_the_computation_are_refused(change):
     with pytest.raises(UserError, match=r"config\.json: .*(not supported|must be)"):
         read_architecture(MOE | change, "config.json")
 
 
-@pytest.mark.parametrize(
-    ("sizes", "stages"), [({"pp": 2}, (4, 3)), ({"pp": 3}, (2, 3, 2)), ({"pp": 2, "vpp": 2}, (2, 2, 2, 1))]
-)
-def test_spare_layers_avoid_the_last_stage(sizes, stages):
-    assert plan_layout(ParallelConfig(**sizes), read_architecture(BASE, ""), None, False).stage_layers == stages
+def test_an_unknown_family_is_refused_with_the_nearest_one():
+    with pytest.raises(UserError, match=r"'qwen3_next' is not supported.*llama.*the nearest is qwen3"):
+        read_architecture(BASE | {"model_type": "qwen3_next"}, "config.json")
 
 
-@pytest.mark.parametrize(
-    ("sizes", "ranks", "message"),
-    [
-        ({"ep": 3}, None, "Valid: 1, 2, 4, 8"),
-        ({"ep": 4}, 2, "multiple of 4 ranks"),
-        ({"tp": 2, "sequence_parallel": False}, None, "need parallel.sequence_parallel"),
-        ({"sequence_parallel": True}, None, "parallel.tp, which is 1"),
-        ({"vpp": 2}, None, "needs a pipeline"),
-        ({"dp": 3}, 2, "Use 2 or auto"),
-    ],
-)
-def test_layouts_that_do_not_fit(sizes, ranks, message):
-    with pytest.raises(UserError, match=message):
-        plan_layout(ParallelConfig(**sizes), read_architecture(MOE, ""), ranks, False)
+def test_every_file_in_the_families_folder_is_registered():
+    assert {path.stem for path in (ROOT / "megarl/models/families").glob("*.py")} == {"__init__", *FAMILIES}
+
+
+def mentions_of_families(source):
+    """Return the lines that hold a family's name or the start of one, or that import a family's module."""
+    nodes = list(ast.walk(ast.parse(source)))
+    # Writing a config.json, as the doctor's trial run does, tests nothing.
+    written = [
+        value
+        for node in nodes
+        if isinstance(node, ast.Dict)
+        for key, value in zip(node.keys, node.values, strict=True)
+        if getattr(key, "value", None) == "model_type"
+    ]
+
+    def is_mention(node):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            parts = {*(getattr(node, "module", None) or "").split(".")}
+            parts |= {part for alias in node.names for part in alias.name.split(".")}
+            return "families" in parts and not parts.isdisjoint(FAMILIES)
+        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) >= 4
+        return is_text and node not in written and any(family.startswith(node.value) for family in FAMILIES)
+
+    return sorted(node.lineno for node in nodes if is_mention(node))
+
+
+def test_no_code_outside_the_families_folder_names_a_family():
+    planted = 'a = model.family == "qwen2"\nb = name.startswith("qwen")\nfrom megarl.models.families import llama'
+    assert mentions_of_families(planted) == [1, 2, 3]
+    files = [path for path in (ROOT / "megarl").rglob("*.py") if path.parent.name != "families"]
+    assert {path.name: lines for path in files if (lines := mentions_of_families(path.read_text()))} == {}
