@@ -30,7 +30,7 @@ ROW = {"group": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
         ("data.prompt_key=promt", ["data.prompt_key", "Did you mean prompt"]),
         ("data.max_prompt_tokens=512", ["data.max_prompt_tokens", "511"]),
         ("model.path={}/nowhere", ["model.path", "nowhere does not exist"]),
-        ("model.path={}/mistral", ["'mistral' is not supported", "llama"]),
+        ("model.path={}/gemma", ["'gemma' is not supported", "llama"]),
         ("reward.path={}/rewrad.py", ["reward.path", "reward.py?"]),
         ("reward.function=reward_fn", ["no function or class reward_fn", "Did you mean reward_func"]),
         ("algorithm.objective=acop", ["algorithm.objective", "Did you mean acpo"]),
@@ -51,7 +51,7 @@ ROW = {"group": 0, "prompt_ids": [1], "output_ids": [2], "reward": 1}
 )
 def test_mistake(overrides, words, tiny, tmp_path):
     conf = write_live_config(tmp_path, tiny())
-    edit_config(shutil.copytree(tiny(), tmp_path / "mistral"), model_type="mistral")
+    edit_config(shutil.copytree(tiny(), tmp_path / "gemma"), model_type="gemma")
     (tmp_path / "broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     write_jsonl(tmp_path / "saved/step-000001.jsonl", [ROW, ROW | {"output_ids": [261]}])
     output = megarl("train", conf, *overrides.format(tmp_path).split(), status=2, program=WITHOUT_HEAVY_IMPORTS)

@@ -19,6 +19,7 @@ CHAT_TEMPLATE = (
 # Each family's changes to the config in `write_tiny_model`.
 _FAMILY_FIELDS = {
     "llama": {"tie_word_embeddings": True},
+    "mistral": {"head_dim": 16, "sliding_window": None},
     "qwen2": {"tie_word_embeddings": False},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 16},
     "qwen3_moe": {

@@ -14,6 +14,7 @@ from megarl.models.hf_config import HfConfig
 
 FAMILIES = (
     "llama",
+    "mistral",
     "qwen2",
     "qwen3",
     "qwen3_moe",
