@@ -42,8 +42,12 @@ def doctor(
     needs = RunNeeds(config, machine)
     for name, text in _describe(machine, cuda_error).items():
         _show(name, text)
-    missing = [name for name in (*_REQUIRED, *["sglang"] * needs.sglang) if not installed_version(name)]
-    if failed := [*missing, *["GPUs"] * bool(cuda_error), *_show_checks(needs)]:
+    required = [*_REQUIRED, "sglang"] if needs.sglang else _REQUIRED
+    failed = [name for name in required if not installed_version(name)]
+    if cuda_error:
+        failed.append("GPUs")
+    failed += _show_checks(needs)
+    if failed:
         raise RunError(f"A run on this machine would fail. See above for the fix: {', '.join(failed)}.")
     if run:
         from megarl.launch.machine_checks.trial import run_trial
@@ -63,7 +67,8 @@ def _show_checks(needs: RunNeeds) -> list[str]:
             continue
         kind = "note" if not check.is_needed(needs) else "problem" if found.stops_run else "warning"
         _show(check.name, f"{kind}: {found.seen}. {found.fix}")
-        failed += [check.name] * (kind == "problem")
+        if kind == "problem":
+            failed.append(check.name)
     return failed
 
 

@@ -50,19 +50,21 @@ def _print_table(benchmarks: dict[str, Any]) -> None:
     from rich.markup import escape
     from rich.table import Table
 
-    def cell(score: dict[str, Any] | None) -> str:
-        return (
-            ""
-            if not score
-            else f"{100 * score['value']:.1f}" + (f" ± {100 * score['error']:.1f}" if score["error"] else "")
-        )
-
     scores = {name: benchmark["scores"] for name, benchmark in benchmarks.items()}
-    table = Table("%", *(escape(printable(name)) for name in scores), *["mean"] * (len(scores) > 1))
+    table = Table("%", *(escape(printable(name)) for name in scores))
+    if has_mean := len(scores) > 1:
+        table.add_column("mean")
     table.add_row("problems", *(str(benchmark["problems"]) for benchmark in benchmarks.values()))
     for row in dict.fromkeys(name for by_name in scores.values() for name in by_name):
-        mean = fmean(by_name[row]["value"] for by_name in scores.values() if row in by_name)
-        table.add_row(
-            row, *(cell(by_name.get(row)) for by_name in scores.values()), *[f"{100 * mean:.1f}"] * (len(scores) > 1)
-        )
+        cells = [_format_score(by_name[row]) if row in by_name else "" for by_name in scores.values()]
+        if has_mean:
+            mean = fmean(by_name[row]["value"] for by_name in scores.values() if row in by_name)
+            cells.append(f"{100 * mean:.1f}")
+        table.add_row(row, *cells)
     Console(emoji=False).print(table)
+
+
+def _format_score(score: dict[str, Any]) -> str:
+    """Return a score in percent, with its standard error if it has one."""
+    value = f"{100 * score['value']:.1f}"
+    return f"{value} ± {100 * score['error']:.1f}" if score["error"] else value

@@ -1,6 +1,5 @@
 """`megarl node`: running one node of a Ray cluster."""
 
-import ipaddress
 import os
 import socket
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from megarl.core.errors import UserError
+from megarl.core.system.network import is_loopback
 from megarl.launch.devices import own_address
 
 
@@ -38,14 +38,10 @@ def node(
         )
     os.environ["RAY_AUTH_MODE"] = "token"
     address = own_address(interface, host)
-    if interface is None and ipaddress.ip_address(address).is_loopback and not _means_loopback(host):
+    if interface is None and is_loopback(address) and not is_loopback(host):
         raise UserError(
             f"On this machine {host} is {socket.gethostbyname(host)}, which other nodes cannot reach. Give the head's "
             "IP address, or name the network between the nodes with --interface and cluster.interface."
         )
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if is_head else [f"--address={head}"]
     raise typer.Exit(run_node([*role, f"--node-ip-address={address}", "--num-cpus=1"], head, command or []))
-
-
-def _means_loopback(host: str) -> bool:
-    return host == "localhost" or host.startswith("127.")

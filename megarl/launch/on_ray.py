@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megarl.config.schema import Config
 from megarl.core.errors import MegarlError, Preempted, ProcessDied, RunError
@@ -18,6 +18,9 @@ from megarl.launch.reservation import reserve, running_ray
 from megarl.launch.session import run_session
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
+
+if TYPE_CHECKING:
+    from megarl.rollout.coordinator import CoordinatorHandle
 
 
 class Rank:
@@ -41,12 +44,12 @@ class Rank:
         address: tuple[str, int] = self._listener.getsockname()
         return address
 
-    def train(self, rendezvous: str | tuple[str, int], coordinator: Any) -> None:
+    def train(self, rendezvous: str | tuple[str, int], coordinator: "CoordinatorHandle | None") -> None:
         """Join the other ranks and run the loop. `rendezvous` is a file's path on one machine, or rank 0's address."""
         with reporting_failure(self._job, self._rank):
             self._train(rendezvous, coordinator)
 
-    def _train(self, rendezvous: str | tuple[str, int], coordinator: Any) -> None:
+    def _train(self, rendezvous: str | tuple[str, int], coordinator: "CoordinatorHandle | None") -> None:
         import torch.distributed as dist
 
         from megarl.launch.rank import join_ranks, run_rank

@@ -5,14 +5,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from megarl.config.schema import Config
 from megarl.core.errors import MegarlError, RunError, UserError
 from megarl.core.records import Event
-from megarl.core.system.network import LOOPBACK
+from megarl.core.system.network import LOOPBACK, is_loopback
 from megarl.core.system.stop import StopRequest
 from megarl.launch.devices import describe_machine, own_address
 from megarl.launch.machine_checks.checks import check_machine
@@ -25,6 +25,9 @@ from megarl.planning.job import Job
 from megarl.rollout.driver_env import use_interface_of
 from megarl.tracking.logs import output_to
 from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
+
+if TYPE_CHECKING:
+    from megarl.rollout.coordinator import CoordinatorHandle
 
 _NAMESPACE, _COORDINATOR = "megarl", "coordinator"
 # Ray's processes, and the servers that they start, would take these for their own rendezvous.
@@ -93,8 +96,8 @@ def _destroy_group_on_error() -> Iterator[None]:
 def _address_for_peers(interface: str | None, head: str) -> str:
     """Return the address at which other nodes can reach this one, given the first node's name `head`."""
     address = own_address(interface, head)
-    is_one_machine = interface or head == "localhost" or head.startswith("127.")  # The user chose loopback.
-    if address.startswith("127.") and not is_one_machine:
+    is_chosen_by_user = interface or is_loopback(head)  # As for several "nodes" on one machine.
+    if is_loopback(address) and not is_chosen_by_user:
         raise UserError(
             f"The first node's name, {head}, resolves to a loopback address, which no other node can reach. Set "
             "cluster.interface to the network between the nodes, or correct the name's line in /etc/hosts."
@@ -102,7 +105,7 @@ def _address_for_peers(interface: str | None, head: str) -> str:
     return address
 
 
-def _connect(job: Job, address: str, stack: ExitStack) -> Any:
+def _connect(job: Job, address: str, stack: ExitStack) -> "CoordinatorHandle":
     """Start a private Ray cluster across the nodes and the coordinator on it, and return the coordinator's handle.
 
     Every rank calls this. What it starts is stopped when `stack` closes.
@@ -112,13 +115,14 @@ def _connect(job: Job, address: str, stack: ExitStack) -> Any:
         ray = stack.enter_context(private_ray(_NAMESPACE, address))
         return ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"]
 
+    def start_coordinator() -> None:
+        stack.enter_context(running_coordinator(job, _wait_for_nodes(ray, job), _COORDINATOR))
+
     head, token = run_on_rank_zero(start_head)
     ray, slot = import_ray(token, on_loopback=address == LOOPBACK), job.placement.ranks[dist.get_rank()]
-    if slot.node and not slot.device:
+    if slot.node > 0 and slot.device == 0:  # The first rank on each of the other nodes.
         stack.enter_context(ray_node(head, token, address))
-    run_on_rank_zero(
-        lambda: stack.enter_context(running_coordinator(job, _wait_for_nodes(ray, job), _COORDINATOR)) and None
-    )
+    run_on_rank_zero(start_coordinator)
     if not is_lead():
         stack.enter_context(connected(ray, head, _NAMESPACE, address))
     return ray.get_actor(_COORDINATOR)
@@ -128,7 +132,7 @@ def _wait_for_nodes(ray: Any, job: Job) -> tuple[Any, ...]:
     """Wait until Ray runs on every machine, and return a scheduling strategy that pins an actor to each."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    deadline = time.monotonic() + 30 * job.config.cluster.timeout_minutes  # Before the other ranks give up.
+    deadline = time.monotonic() + 30 * job.config.cluster.timeout_minutes  # Half of the other ranks' timeout.
     while True:
         ids = {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
         if not (missing := [machine.address for machine in job.machines if machine.address not in ids]):

@@ -94,6 +94,7 @@ def _job(
     machines: tuple[Machine, ...],
     inputs: dict[str, str],
 ) -> Job:
+    """Return the job with its number of servers resolved, after checking its tokenizer and engine if it has servers."""
     if placement.servers:
         config = replace(config, rollout=replace(config.rollout, servers=len(placement.servers)))
     job = Job(config, model, layout, kernels, machines, placement, inputs, fixed_threads(config))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,8 +16,17 @@ from megarl.platform.device import activate, tune_cpu
 from megarl.rollout.sources.choose import open_source
 from megarl.trainer.attention_kernel import choose_attention_kernel
 
+if TYPE_CHECKING:
+    from megarl.rollout.coordinator import CoordinatorHandle
 
-def run_rank(job: Job, local_rank: int, coordinator: Any, stop: StopRequest, report: Callable[[Event], None]) -> None:
+
+def run_rank(
+    job: Job,
+    local_rank: int,
+    coordinator: "CoordinatorHandle | None",
+    stop: StopRequest,
+    report: Callable[[Event], None],
+) -> None:
     """Set up this rank's device and Megatron's groups, and run the loop to its end.
 
     The rank must have called `join_ranks`. `coordinator` is the coordinator actor's handle, or None if the run has no

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from megarl.config.schema import Config
 from megarl.core.errors import RunError, UserError
+from megarl.core.system.network import is_loopback
 from megarl.launch.devices import describe_machine, own_address
 from megarl.launch.machine_checks.checks import check_machine
 from megarl.launch.ray_cluster import connected, import_ray, private_ray
@@ -60,7 +61,7 @@ def reserve(config: Config, trains: bool = True) -> Iterator[Reservation]:
         machines = [machine for machine, _ in described]
         for warning in (warning for _, warnings in described for warning in warnings):
             print(f"warning: {warning}", file=sys.stderr)
-        if len({machine.address.startswith("127.") for machine in machines}) > 1:
+        if len({is_loopback(machine.address) for machine in machines}) > 1:
             raise UserError(
                 "One of Ray's nodes has a loopback address, where no other node can reach it. Set cluster.interface "
                 "to the network between the nodes."

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from megarl.config.row_sources import describe_source, needs_engines
 from megarl.core.records import Event, Metrics, Notice, StepDone
@@ -24,41 +24,64 @@ def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Ca
     Output goes to the log named `log` within the block. With `run.report`, the HTML report is written if the block ends
     without an error.
     """
-    with job.folder.lock(), output_to(job.folder.log(log)) as file, Terminal(file) as terminal, ExitStack() as stack:
-        logs: list[Log] = []
-        history, warned = list[Metrics](), dict[str, int]()
+    with job.folder.lock(), output_to(job.folder.log(log)) as file, Terminal(file) as terminal:
+        reporter = _EventReporter(terminal, stop)
+        reporter.report(Notice(_describe_job(job)))
+        reporter.report(Notice(f"logs are in {job.folder.log(log).parent}"))
+        job = with_resume(job, reporter.report)
+        with trackers(job.config, job.folder.path, job.state.step or None) as opened:
+            reporter.trackers += opened
+            if job.resume:
+                reporter.history += [line for line in job.folder.metrics.read() if line["step"] <= job.state.step]
+            yield job, reporter.report
+            if job.config.run.report:
+                reporter.report(_write_report(job))
 
-        def report(event: Event) -> None:
-            stop.defer_once_running(event)
-            terminal.show(event)
-            if isinstance(event, StepDone):
-                for log_step in list(logs):
-                    try:
-                        log_step(event.step, event.metrics)
-                    except Exception as error:  # A signal can kill a tracker's process, which must not end the run.
-                        logs.remove(log_step)
-                        terminal.show(Notice(f"a tracker failed and gets no more steps: {error!r}", warning=True))
-                if "time/step" in event.metrics:
-                    history.append(event.metrics)
-                    for name, text in symptoms(history).items():
-                        if event.step - warned.get(name, -_REMINDER_STEPS) >= _REMINDER_STEPS:
-                            warned[name] = event.step
-                            terminal.show(Notice(text, warning=True))
 
-        config = job.config
-        engines = f"{config.rollout.servers} {job.engine} engine(s){' on the same devices' * job.placement.is_shared}"
-        rows = engines if needs_engines(config) else describe_source(config)
-        how = [str(job.layout), job.dtype, *[str(job.kernels)] * job.on_gpu]
-        where = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(how)})"
-        report(Notice(f"{config.algorithm.name} on {config.model.path}: {where}, {rows}"))
-        report(Notice(f"logs are in {job.folder.log(log).parent}"))
-        job = with_resume(job, report)
-        logs += stack.enter_context(trackers(config, job.folder.path, job.state.step or None))
-        if job.resume:
-            history += [line for line in job.folder.metrics.read() if line["step"] <= job.state.step]
-        yield job, report
-        if config.run.report:
-            report(_write_report(job))
+class _EventReporter:
+    """Shows the loop's events on the terminal, sends its metrics to the trackers, and warns of symptoms."""
+
+    def __init__(self, terminal: Terminal, stop: StopRequest) -> None:
+        self.trackers: list[Log] = []
+        self.history: list[Metrics] = []  # The metrics of every training step so far.
+        self._terminal, self._stop = terminal, stop
+        self._last_warned: dict[str, int] = {}  # The step at which each symptom was last shown.
+
+    def report(self, event: Event) -> None:
+        self._stop.defer_once_running(event)
+        self._terminal.show(event)
+        if isinstance(event, StepDone):
+            self._send_to_trackers(event)
+            if "time/step" in event.metrics:  # An evaluation's event has none.
+                self._warn_of_symptoms(event)
+
+    def _send_to_trackers(self, event: StepDone) -> None:
+        for log_step in list(self.trackers):
+            try:
+                log_step(event.step, event.metrics)
+            except Exception as error:  # A signal can kill a tracker's process, which must not end the run.
+                self.trackers.remove(log_step)
+                self._terminal.show(Notice(f"a tracker failed and gets no more steps: {error!r}", warning=True))
+
+    def _warn_of_symptoms(self, event: StepDone) -> None:
+        self.history.append(event.metrics)
+        for name, text in symptoms(self.history).items():
+            if event.step - self._last_warned.get(name, -_REMINDER_STEPS) >= _REMINDER_STEPS:
+                self._last_warned[name] = event.step
+                self._terminal.show(Notice(text, warning=True))
+
+
+def _describe_job(job: Job) -> str:
+    """Return a run's first line of output: the method, the model, the ranks, and where its rows come from."""
+    config, details = job.config, [str(job.layout), job.dtype]
+    if job.on_gpu:
+        details.append(str(job.kernels))
+    ranks = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(details)})"
+    engines = f"{config.rollout.servers} {job.engine} engine(s)"
+    if job.placement.is_shared:
+        engines += " on the same devices"
+    rows = engines if needs_engines(config) else describe_source(config)
+    return f"{config.algorithm.name} on {config.model.path}: {ranks}, {rows}"
 
 
 def _write_report(job: Job) -> Notice:

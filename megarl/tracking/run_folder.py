@@ -38,6 +38,7 @@ class RunFolder:
 
     @property
     def snapshots(self) -> Path:
+        """The Hugging Face exports of intermediate steps, which `checkpoint.hf_every` asks for."""
         return self.path / "snapshots"
 
     @property
@@ -46,6 +47,7 @@ class RunFolder:
 
     @property
     def samples(self) -> Path:
+        """A few episodes of each step as text, for people and for the report."""
         return self.path / "samples"
 
     @property

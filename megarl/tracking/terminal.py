@@ -79,6 +79,7 @@ class Terminal:
                 self._show_step(step, steps, metrics)
 
     def _show_step(self, step: int, steps: int, metrics: Metrics) -> None:
+        """Print a step's line, its evaluation's line, and a warning about any failures that it counted."""
         label = f"step {step:>{len(str(steps))}}/{steps}"
         figures = [f"reward {format_reward(metrics['reward/mean'])}"] if "reward/mean" in metrics else []
         figures += [text.format(metrics[name]) for name, text in _STEP_FORMATS.items() if name in metrics]

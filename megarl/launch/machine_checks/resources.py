@@ -1,7 +1,5 @@
 """Checks of the folders that a run writes to, the limits that it runs under, and the host's name."""
 
-import contextlib
-import ipaddress
 import os
 import resource
 import shutil
@@ -12,6 +10,7 @@ from pathlib import Path
 from megarl.config.row_sources import row_source
 from megarl.core.files import user_path
 from megarl.core.system.limits import cgroup_task_limit, open_file_limit
+from megarl.core.system.network import is_loopback
 from megarl.engines.sglang.environment import build_environment
 from megarl.launch.devices import physical_memory
 from megarl.launch.machine_checks.findings import Finding, RunNeeds, fatal
@@ -150,18 +149,12 @@ def host_name(needs: RunNeeds) -> Finding:
     lines = HOSTS_FILE.read_text(errors="replace").splitlines() if HOSTS_FILE.exists() else []
     entries = [line.partition("#")[0].lower().split() for line in lines]
     addresses = [words[0] for words in entries if name.lower() in words[1:]]
-    if not (loopback := [address for address in addresses if _is_loopback(address)]):
+    if not (loopback := [address for address in addresses if is_loopback(address)]):
         return Finding(f"{name} is {addresses[0]}" if addresses else f"{name} is not in {HOSTS_FILE}")
     return Finding(
         f"{name} is {loopback[0]} in {HOSTS_FILE}, where other nodes cannot reach it",
         "For several nodes, set cluster.interface, or INTERFACE for the Slurm scripts.",
     )
-
-
-def _is_loopback(address: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(address).is_loopback
-    return False
 
 
 def _writable(folders: dict[str, str]) -> Finding:
