@@ -37,7 +37,7 @@ def run_rank(
     tune_cpu(job.threads(job.placement.busiest_node()))
 
     # These import Megatron, which must find the platform already active.
-    from megarl.loop import Loop
+    from megarl.loop import run_training
     from megarl.models.megatron_model import initialize_groups
 
     initialize_groups(job.layout, timedelta(minutes=job.config.cluster.timeout_minutes))
@@ -46,7 +46,7 @@ def run_rank(
         if job.placement.servers and (mismatch := grid_mismatch(job.config, job.model.architecture)):
             report(Notice(f"trainer and servers round weights differently: {mismatch}", warning=True))
         rollouts = open_source(job, coordinator, stop, torch.distributed.get_rank())
-        Loop(job, device, rollouts, stop, report).run()
+        run_training(job, device, rollouts, stop, report)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             rank = name_rank(job, torch.distributed.get_rank())

@@ -1,1 +1,1 @@
-"""What every Megatron rank does: packing, passes, updates, checkpoints and the weight push."""
+"""The Megatron trainer that runs on every rank: batching, forward and backward passes, updates and checkpoints."""

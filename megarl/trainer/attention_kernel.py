@@ -1,4 +1,4 @@
-"""Choosing the flash kernel at the start of a run. All ranks take the same one, after checking it."""
+"""Choosing the FlashAttention kernel at the start of a run."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,10 @@ from megarl.trainer.collectives import failure_of, run_on_all_ranks
 
 
 def choose_attention_kernel(job: Job, device: torch.device, report: Callable[[Event], None]) -> None:
-    """FlashAttention-4 replaces the two torch operators that tree attention calls, which are FlashAttention-2's."""
+    """Activate the fastest allowed FlashAttention version that passes a numerical check on every rank.
+
+    Tree attention calls two torch operators. They run FlashAttention-2 unless FlashAttention-4 is activated.
+    """
     if not job.kernels.varlen_attention:
         return
 
@@ -36,7 +39,7 @@ def choose_attention_kernel(job: Job, device: torch.device, report: Callable[[Ev
         if attention.current_flash_attention_impl():
             attention.restore_flash_attention_impl()
         report(Notice(f"{failure} FlashAttention-2 is slower; model.attention=fa2 chooses it.", warning=True))
-        advice = "Set model.attention=fa2, since the first check may have broken the GPU's context, or sdpa."
+        advice = "The first check may have corrupted the CUDA context. Set model.attention=fa2 or model.attention=sdpa."
     try:
         run_on_all_ranks(lambda: check("FlashAttention-2"))
     except RunError as error:

@@ -1,4 +1,7 @@
-"""Small agreements between all ranks. They go over gloo, so a rank that waits here leaves its GPU alone."""
+"""Collectives on Python objects, and helpers that turn one rank's error into an error on every rank.
+
+They use gloo, so a rank that waits in one runs no kernel on its GPU. Every rank must make the same calls.
+"""
 
 import threading
 from collections.abc import Callable
@@ -14,17 +17,19 @@ _HEARTBEAT_SECONDS = 1
 
 
 def is_lead() -> bool:
+    """Return whether this is rank 0. This is not a collective."""
     return dist.get_rank() == 0
 
 
 def gather_all[T](value: T) -> list[T]:
+    """Return every rank's `value`, in rank order."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
 def failure_of(action: Callable[[], object]) -> MegarlError | None:
-    """Run `action` on every rank. If it fails for a known cause on any, all get that error."""
+    """Run `action` on every rank, and return the first rank's `MegarlError` or `OSError` on all, or else None."""
     failure = None
     try:
         action()
@@ -38,7 +43,7 @@ def failure_of(action: Callable[[], object]) -> MegarlError | None:
 
 
 def run_on_all_ranks[T](action: Callable[[], T]) -> T:
-    """This rank's result of `action`, unless it failed on any."""
+    """Run `action` on every rank and return this rank's result. If it fails on any rank, raise on all."""
     results = []
     if failure := failure_of(lambda: results.append(action())):
         raise failure
@@ -46,32 +51,35 @@ def run_on_all_ranks[T](action: Callable[[], T]) -> T:
 
 
 def call_plugin[T](setting: str, call: Callable[[], T]) -> T:
-    """Like `together`, for users' code, which may raise anything on any rank. `call` must run no collective."""
+    """Run a user's code like `run_on_all_ranks`, and attribute any exception to the config key `setting`.
+
+    `call` must run no collective, since it may raise on one rank alone.
+    """
     return run_on_all_ranks(errors_attributed_to(setting)(call))
 
 
 def run_on_rank_zero[T](action: Callable[[], T]) -> T:
-    """Rank 0's result of `action`, on every rank."""
-    return cast(T, _from_lead(run_on_all_ranks(lambda: action() if is_lead() else None)))
+    """Run `action` on rank 0, and return its result or raise its error on every rank."""
+    return cast(T, _broadcast(run_on_all_ranks(lambda: action() if is_lead() else None)))
 
 
 def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
-    """Like `on_lead`, for an action that may outlast the collectives' time limit, such as a download.
+    """Run `action` like `run_on_rank_zero`, even if it outlasts the collectives' timeout, as a download may.
 
-    Rank 0 sends heartbeats meanwhile, so a rank that freezes is still noticed.
+    Rank 0 broadcasts heartbeats meanwhile, so a rank that freezes is still noticed.
     """
     if not is_lead():
-        while not _from_lead(False):
+        while not _broadcast(False):
             pass
         return run_on_rank_zero(action)
 
     is_done = threading.Event()
 
     def send_heartbeats() -> None:
-        while not _from_lead(is_done.wait(_HEARTBEAT_SECONDS)):
+        while not _broadcast(is_done.wait(_HEARTBEAT_SECONDS)):
             pass
 
-    def act() -> T:
+    def run_with_heartbeats() -> T:
         with ThreadPoolExecutor(1) as pool:
             heartbeats = pool.submit(send_heartbeats)
             try:
@@ -80,10 +88,10 @@ def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
                 is_done.set()
                 heartbeats.result()
 
-    return run_on_rank_zero(act)
+    return run_on_rank_zero(run_with_heartbeats)
 
 
-def _from_lead[T](value: T) -> T:
+def _broadcast[T](value: T) -> T:
     values: list[Any] = [value]
     dist.broadcast_object_list(values)
     return cast(T, values[0])

@@ -1,4 +1,4 @@
-"""Checks a conversion by its logits: Megatron runs the one format, and transformers the other."""
+"""Checking a converted checkpoint by comparing Megatron's logits with those of transformers."""
 
 import tempfile
 from collections.abc import Iterable
@@ -22,13 +22,14 @@ _TOKENS = 32
 
 @torch.no_grad()
 def logit_difference(megatron: ModelFolder, hf: ModelFolder, rounding: torch.dtype | None) -> float:
-    """The largest difference over the largest logit. Holds one model at a time, in float32.
+    """Return the largest difference between the two folders' logits on random tokens, relative to the largest logit.
 
-    Both sides' weights are first rounded to `rounding`, so that a change of dtype is not counted.
+    One model is in memory at a time, in float32. Both models' weights are first rounded to the dtype `rounding`, so
+    that a change of dtype does not count as a difference.
     """
     ids = np.random.default_rng(0).integers(megatron.architecture.vocabulary, size=_TOKENS + 1)
 
-    def rounded(parameters: Iterable[torch.Tensor]) -> None:
+    def round_in_place(parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters if rounding else ():
             parameter.copy_(parameter.to(rounding))
 
@@ -37,12 +38,12 @@ def logit_difference(megatron: ModelFolder, hf: ModelFolder, rounding: torch.dty
         layout = plan_layout(ParallelConfig(), megatron.architecture, 1, on_gpu=False)
         initialize_groups(layout, timedelta(minutes=10))
         model = load_model(megatron, layout, torch.float32, torch.device("cpu"))
-        rounded(model.chunks[0].parameters())
-        batch = build_microbatch(np.zeros(1, int), [Row(ids[:1], ids[1:])], model, share=False)
-        ours = model.chunks[0](batch.tokens, None, None, packed_seq_params=batch.attention)
+        round_in_place(model.chunks[0].parameters())
+        batch = build_microbatch(np.zeros(1, int), [Row(ids[:1], ids[1:])], model, share_prefixes=False)
+        megatron_logits = model.chunks[0](batch.tokens, None, None, packed_seq_params=batch.attention)
         del model
         dist.destroy_process_group()
-    oracle = AutoModelForCausalLM.from_pretrained(hf.path, dtype=torch.float32)
-    rounded(oracle.parameters())
-    theirs = oracle(batch.tokens).logits
-    return float((ours - theirs).abs().max() / theirs.abs().max())
+    hf_model = AutoModelForCausalLM.from_pretrained(hf.path, dtype=torch.float32)
+    round_in_place(hf_model.parameters())
+    hf_logits = hf_model(batch.tokens).logits
+    return float((megatron_logits - hf_logits).abs().max() / hf_logits.abs().max())

@@ -1,7 +1,4 @@
-"""PPO's use of the critic: advantages and returns for every token, and the critic's own optimizer steps."""
-
-from collections.abc import Callable
-from functools import partial
+"""PPO's critic on one rollout: per-token advantages and returns, and the critic's own optimizer steps."""
 
 import numpy as np
 import torch
@@ -9,66 +6,78 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megarl.algorithms.advantages.gae import (
-    generalized_advantages,
-    token_rewards,
-    value_loss,
-    whitening,
-    whitening_scale,
-)
+from megarl.algorithms.advantages.gae import token_rewards, value_loss, whitening, whitening_scale
 from megarl.algorithms.aggregation import Aggregator
+from megarl.algorithms.methods import make_critic_estimator
 from megarl.config.schema import Config
 from megarl.core.errors import RunError
-from megarl.core.records import Floats, Ints
+from megarl.core.records import Floats
 from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.learner import Learner
-from megarl.trainer.model_runner import StopCheck
-from megarl.trainer.step import LocalBatch, Step, is_last_stage
+from megarl.trainer.per_token_store import PerTokenStore, is_last_stage
+from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
 
 
 class CriticUpdates:
-    def __init__(self, step: Step, critic: Learner, config: Config) -> None:
-        self._step, self._critic, self._config = step, critic, config
-        self._minibatches = step.minibatches(config.critic.minibatch_rows or config.train.minibatch_rows)
+    """Estimates a rollout's advantages with the critic, and trains the critic on the returns."""
 
-    def estimate(self, share: LocalBatch, divergences: dict[int, Floats], pause: StopCheck) -> None:
-        """Store the columns `values`, `returns` and `advantages`. `share` is of all rows with tokens."""
-        step, algorithm = self._step, self._config.algorithm
-        if step.tokens == 1:
+    def __init__(
+        self, data: StepData, critic: Learner, config: Config, local: LocalBatch, token_kl: dict[int, Floats]
+    ) -> None:
+        """Run the critic without gradients, and compute the returns and the whitened advantages.
+
+        `local` is this rank's part of all the rows that have output tokens. `token_kl` has each token's old log-prob
+        minus its reference log-prob, by row, or is empty if the rewards have no KL penalty.
+        """
+        if data.output_tokens == 1:
             raise RunError("Advantages cannot be whitened over one token. Use more prompts or samples.")
-        values, advantages = step.compute("values", self._critic.passes, share, pause), {}
-        for row, row_values in values.items():
-            divergence = divergences.get(row, np.zeros_like(row_values))
-            rewards = token_rewards(step.index.reward[row], divergence, algorithm.kl_reward)
-            advantages[row] = generalized_advantages(rewards, row_values, algorithm.gamma, algorithm.lam)
-            if algorithm.kl_reward:
-                step.tally.add("train/reward_kl", float(divergence.mean()) / len(step.nonempty))
-        step.store("returns", share, {row: advantages[row] + values[row] for row in values})
-        if is_last_stage() and step.tokens:
-            scale = whitening_scale(step.index.reward)  # Whitening undoes it.
-            advantages = {row: row_advantages * scale for row, row_advantages in advantages.items()}
-            sums = [sum(float((row**power).sum()) for row in advantages.values()) for power in (1, 2)]
-            totals = torch.tensor(sums, dtype=torch.float64)
-            dist.all_reduce(totals, group=parallel_state.get_data_parallel_group_gloo())
-            mean, deviation = whitening(step.tokens, *totals.tolist())
-            advantages = {row: (row_advantages - mean) / deviation for row, row_advantages in advantages.items()}
-        step.store("advantages", share, advantages)
+        self._data, self._critic, self._config = data, critic, config
+        self._estimator = make_critic_estimator(config.algorithm)
+        row_sets = data.split(config.critic.minibatch_rows or config.train.minibatch_rows)
+        self.minibatches = [MiniBatch(rows, number, is_for_critic=True) for number, rows in enumerate(row_sets)]
 
-    def all(self, rate: float) -> list[Callable[[StopCheck], None]]:
-        return [partial(self._update, rows, rate) for rows in self._minibatches]
+        self.values = data.forward(critic.runner, local)
+        values = self.values.local_values
+        advantages = {row: self._estimate(row, values[row], token_kl.get(row)) for row in values}
+        self._returns = PerTokenStore(data.index, local.plan, {row: advantages[row] + values[row] for row in values})
+        self.advantages = PerTokenStore(data.index, local.plan, self._whiten(advantages))
 
-    def _update(self, rows: Ints, rate: float, pause: StopCheck) -> None:
-        step, config = self._step, self._config.critic
-        share = step.share(step.plan(np.intersect1d(rows, step.nonempty)))
-        old_values, returns = share.read(step.columns["values"]), share.read(step.columns["returns"])
-        aggregate = Aggregator("token-mean", len(rows), int(step.index.output_length[rows].sum()), 1)
+    def update(self, minibatch: MiniBatch, lr: float) -> None:
+        """Take one optimizer step of the critic on a mini-batch."""
+        data, config, rows = self._data, self._config.critic, minibatch.rows
+        local = data.distribute(np.intersect1d(rows, data.nonempty_rows))
+        old_values, returns = self.values.fetch(local.plan), self._returns.fetch(local.plan)
+        aggregate = Aggregator("token-mean", len(rows), int(data.index.output_length[rows].sum()), 1)
 
         def loss(batch: MicroBatch, values: Tensor) -> Tensor:
             losses, is_clipped = value_loss(values, batch.pad(old_values), batch.pad(returns), config.clip)
             total = config.loss_scale * aggregate(losses, batch.mask)
-            step.tally.add("critic/loss", total / len(self._minibatches))
-            step.tally.add_mean("critic/vf_clipfrac", is_clipped, batch.mask)
-            step.tally.add_mean("critic/value", values, batch.mask)
+            data.metrics.add("critic/loss", total / len(self.minibatches))
+            data.metrics.add_mean("critic/vf_clipfrac", is_clipped, batch.mask)
+            data.metrics.add_mean("critic/value", values, batch.mask)
             return total
 
-        step.tally.norms["critic"].append(self._critic.update(share.batches, loss, rate, pause))
+        microbatches = data.microbatches(local, self._critic.model)
+        data.metrics.grad_norms["critic"].append(self._critic.update(microbatches, loss, lr))
+
+    def _estimate(self, row: int, values: Floats, kl: Floats | None) -> Floats:
+        """Return one row's advantages before whitening, [output tokens]."""
+        data, algorithm = self._data, self._config.algorithm
+        if kl is None:
+            kl = np.zeros_like(values)
+        else:
+            data.metrics.add("train/reward_kl", float(kl.mean()) / len(data.nonempty_rows))
+        rewards = token_rewards(data.index.reward[row], kl, algorithm.kl_reward)
+        return self._estimator(rewards, values, algorithm)
+
+    def _whiten(self, advantages: dict[int, Floats]) -> dict[int, Floats]:
+        """Normalise this rank's advantages by the mean and standard deviation over the whole rollout's tokens."""
+        if not (is_last_stage() and self._data.output_tokens):
+            return advantages
+        scale = whitening_scale(self._data.index.reward)  # It keeps squares from overflowing, and cancels below.
+        scaled = {row: values * scale for row, values in advantages.items()}
+        sums = [sum(float((values**power).sum()) for values in scaled.values()) for power in (1, 2)]
+        totals = torch.tensor(sums, dtype=torch.float64)
+        dist.all_reduce(totals, group=parallel_state.get_data_parallel_group_gloo())
+        mean, std = whitening(self._data.output_tokens, *totals.tolist())
+        return {row: (values - mean) / std for row, values in scaled.items()}

@@ -1,4 +1,4 @@
-"""How well a step used the hardware."""
+"""Throughput, peak memory and profiler traces of a step."""
 
 import resource
 import time
@@ -18,25 +18,25 @@ from megarl.trainer.collectives import gather_all
 
 
 def efficiency(job: Job, index: RolloutIndex, metrics: Metrics) -> Metrics:
-    """Every rank calls this, with the step's other metrics."""
-    rate = metrics["train/flops"] / metrics["time/update"] / job.layout.ranks / 1e12
-    figures = {
+    """Return a step's `speed/` and `memory/` metrics, given its other metrics. Every rank must call this."""
+    tflops = metrics["train/flops"] / metrics["time/update"] / job.layout.ranks / 1e12
+    result = {
         "speed/rollout_tokens": int(index.output_length.sum()) / metrics["time/step"],
         "speed/update_tokens": metrics["train/row_tokens"] / metrics["time/update"],
         "speed/shared": 1 - metrics["train/tokens"] / metrics["train/row_tokens"] if metrics["train/row_tokens"] else 0,
-        "speed/tflops": rate,
+        "speed/tflops": tflops,
         "memory/peak_gib": max(gather_all(_peak_bytes(job.on_gpu))) / 2**30,
     }
     if gpu := next((gpu for name, gpu in GPUS.items() if name in job.machines[0].gpu_name), None):
-        figures["speed/mfu"] = rate / gpu.tflops
+        result["speed/mfu"] = tflops / gpu.tflops
     elif not job.on_gpu:
-        figures["speed/mfu"] = rate / cpu_tflops(job.dtype)
-    return figures
+        result["speed/mfu"] = tflops / cpu_tflops(job.dtype)
+    return result
 
 
 @cache
 def cpu_tflops(dtype: str) -> float:
-    """No figure is published for a CPU, so it is the median of a few large matrix products on this rank's threads."""
+    """Measure this rank's peak TFLOP/s as the median of a few large matmuls, since CPUs have no published peak."""
     rows = 1024 if dtype == "float32" else 16  # Without hardware for it, bfloat16 is a hundred times slower.
     left, right, seconds = *(torch.ones(n, 1024, dtype=getattr(torch, dtype)) for n in (rows, 1024)), []
     for _ in range(9):
@@ -48,6 +48,7 @@ def cpu_tflops(dtype: str) -> float:
 
 @contextmanager
 def profiled(job: Job, step: int) -> Iterator[None]:
+    """Write a torch profiler trace of the block, if `step` is run.profile_step."""
     if step != job.config.run.profile_step:
         yield
         return
@@ -59,6 +60,7 @@ def profiled(job: Job, step: int) -> Iterator[None]:
 
 
 def _peak_bytes(on_gpu: bool) -> int:
+    """Return the peak of allocated GPU memory since the last call or, on a CPU, the process's peak resident memory."""
     if not on_gpu:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak = torch.cuda.max_memory_allocated()

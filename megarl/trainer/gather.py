@@ -1,4 +1,4 @@
-"""The policy's weights in Hugging Face form, one tensor at a time, on one rank of each pipeline stage."""
+"""Gathering a sharded model into Hugging Face tensors, one at a time, for the export and the weight sync."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +14,16 @@ from megarl.models.weight_table import weight_table
 
 
 def is_stage_lead() -> bool:
+    """Return whether this is the first rank of its pipeline stage, on which the stage's weights are gathered."""
     replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     return bool(parallel_state.get_tensor_model_parallel_rank() == replica == 0)
 
 
 def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Every rank of the stage must run this to its end. All but its lead get shapes without data."""
+    """Yield this pipeline stage's weights, unsharded and under their Hugging Face names.
+
+    Every rank of the stage must exhaust the iterator. Only the stage's lead gets data; the others get meta tensors.
+    """
     experts = {(w.layer, w.expert, w.name): w for w in weight_table(model.architecture) if w.expert is not None}
     for weight, parameter in model.parameters():
         if getattr(parameter, "shared", False):  # The last stage's copy of a tied embedding.
@@ -43,7 +47,7 @@ def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
 
 
 def _gather(tensor: Tensor, group: Any) -> list[Tensor]:
-    """Every rank's tensor on the group's first rank, and nothing on the others."""
+    """Return every rank's tensor on the group's first rank, and an empty list on the others."""
     if group.size() == 1:
         return [tensor]
     tensors = [torch.empty_like(tensor) for _ in range(group.size())] if group.rank() == 0 else None

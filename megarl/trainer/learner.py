@@ -1,4 +1,4 @@
-"""A model that is trained: the policy, or the critic."""
+"""A trained model, the policy or the critic, together with its optimizer."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,32 @@ from megarl.core.errors import RunError
 from megarl.planning.job import OptimizerProgress
 from megarl.trainer.batching.microbatch import LazyBatch
 from megarl.trainer.guarded_loss import GuardedLoss
-from megarl.trainer.model_runner import Loss, ModelRunner, StopCheck
+from megarl.trainer.model_runner import Loss, ModelRunner
 from megarl.trainer.optimizer import Optimizer
 
 
 class Learner:
-    def __init__(self, name: str, passes: ModelRunner, config: OptimConfig, offload: bool, overlap: bool) -> None:
-        self.name, self.passes, self.config, self.model = name, passes, config, passes.model
+    """Takes optimizer steps on one model, and counts them."""
+
+    def __init__(
+        self, name: str, runner: ModelRunner, config: OptimConfig, offload: bool, overlap: bool, loss_name: str
+    ) -> None:
+        """`name` is the model's key in a checkpoint. `loss_name` is what an error in its loss is attributed to."""
+        self.name, self.runner, self.config, self.model = name, runner, config, runner.model
         self.optimizer = Optimizer(self.model, config, offload, overlap)
         self.progress = OptimizerProgress()
+        self._loss_name = loss_name
 
-    def update(self, batches: Sequence[LazyBatch], loss: Loss, rate: float, pause: StopCheck) -> float:
-        """One optimizer step. Returns the gradient's norm; if that is not finite, the step was skipped."""
+    def update(self, microbatches: Sequence[LazyBatch], loss: Loss, lr: float) -> float:
+        """Accumulate gradients over the micro-batches, take one optimizer step, and return the gradient norm.
+
+        The step is skipped if the norm is not finite. Too many skipped steps in a row end the run.
+        """
         self.optimizer.zero_grad()
-        guarded = GuardedLoss("algorithm.objective" if self.name == "policy" else "The critic's loss", loss)
-        self.passes.backward(self.optimizer.modules, batches, guarded, pause)
+        guarded = GuardedLoss(self._loss_name, loss)
+        self.runner.backward(self.optimizer.modules, microbatches, guarded)
         guarded.check()
-        norm = self.optimizer.step(rate)
+        norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self.progress = OptimizerProgress(self.progress.updates + 1)
             return norm

@@ -1,4 +1,4 @@
-"""A step's training metrics, summed on the device and combined across ranks once."""
+"""A step's training metrics, summed on the device and combined across ranks once, at the end of the step."""
 
 import math
 import time
@@ -15,61 +15,60 @@ from megarl.algorithms.objectives.interface import TokenLoss
 from megarl.core.records import Metrics
 from megarl.trainer.collectives import gather_all
 
-_ALWAYS = ("train/loss", "train/rows", "train/tokens", "train/row_tokens", "train/flops")
+_ALWAYS_LOGGED = ("train/loss", "train/rows", "train/tokens", "train/row_tokens", "train/flops")
+_NOT_A_MEAN = -1  # The token count of a metric that is a plain sum.
 
 
 class MetricAccumulator:
+    """Collects sums and token means over micro-batches, without waiting for the GPU."""
+
     def __init__(self) -> None:
-        self.norms: dict[str, list[float]] = defaultdict(list, train=[])
-        self._once: Metrics = defaultdict(int)
-        self._sums: dict[str, Any] = defaultdict(int, dict.fromkeys(_ALWAYS, 0))
+        # Each update's gradient norm, by the prefix of its model's metrics.
+        self.grad_norms: dict[str, list[float]] = defaultdict(list, train=[])
+        self._local: Metrics = defaultdict(int)
+        self._sums: dict[str, Any] = defaultdict(int, dict.fromkeys(_ALWAYS_LOGGED, 0))
         self._counts: dict[str, Any] = defaultdict(int)
 
     def add(self, name: str, value: Tensor | float) -> None:
+        """Add a scalar to a metric that is summed over all data-parallel ranks."""
         self._sums[name] += value.detach() if isinstance(value, Tensor) else value
 
     def add_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
+        """Add the tokens in `mask` to a metric that is a mean over all data-parallel ranks' tokens."""
         self.add(name, values.float().where(mask, 0).sum())
         self._counts[name] += mask.sum()
 
-    def add_once(self, name: str, value: float) -> None:
-        """For a figure that every rank knows."""
-        self._once[name] += value
+    def add_local(self, name: str, value: float) -> None:
+        """Add to a metric that is not combined across ranks."""
+        self._local[name] += value
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Add the block's wall time on this rank to a metric."""
         started = time.monotonic()
         yield
-        self.add_once(name, time.monotonic() - started)
+        self.add_local(name, time.monotonic() - started)
 
-    def add_token_metrics(self, prefix: str, result: TokenLoss, mask: Tensor, tokens: int) -> None:
+    def add_token_metrics(self, prefix: str, result: TokenLoss, mask: Tensor, total_tokens: int) -> None:
+        """Add an objective's metrics and counts, as `TokenLoss` describes them."""
         for name, values in result.metrics.items():
             if isinstance(values, tuple):
                 self.add_mean(f"{prefix}/{name}", values[0], values[1] & mask)
-            elif values.dtype == torch.bool:  # A share of all tokens, those of dropped rows too.
-                self.add(f"{prefix}/{name}", (values & mask).sum() / tokens)
+            elif values.dtype == torch.bool:  # A fraction of all tokens, including those of dropped rows.
+                self.add(f"{prefix}/{name}", (values & mask).sum() / total_tokens)
             else:
                 self.add_mean(f"{prefix}/{name}", values, mask)
         for name, members in result.counts.items():
             self.add(f"{prefix}/{name}", (members & mask).sum())
 
     def combine(self) -> Metrics:
-        """Every rank calls this, and gets the same but for its own times."""
-        # The tensor- and context-parallel ranks of a replica all hold the same figures.
-        is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
-        numbers = _on_host([*self._sums.values(), *(self._counts.get(name, -1) for name in self._sums)])
-        mine = {name: (numbers[n], int(numbers[len(self._sums) + n])) for n, name in enumerate(self._sums)}
-        ranks = gather_all(mine if is_first else {})
-        metrics = dict(self._once)
-        for name in dict.fromkeys(name for figures in ranks for name in figures):
-            total, count = (sum(figures[name][n] for figures in ranks if name in figures) for n in (0, 1))
-            if count:  # A sum has a negative count, and a mean over nothing is left out.
-                metrics[name] = total / count if count > 0 else total
-        for prefix, norms in self.norms.items():
+        """Return the step's metrics. Every rank must call this, and all get the same but for their own timings."""
+        metrics = self._local | self._reduce_over_ranks()
+        for prefix, norms in self.grad_norms.items():
             finite = [norm for norm in norms if math.isfinite(norm)]
             metrics[f"{prefix}/grad_norm"] = sum(finite) / len(finite) if finite else math.nan
             metrics[f"{prefix}/skipped"] = len(norms) - len(finite)
-        return metrics | {
+        return dict(metrics) | {
             "parallel/tp": parallel_state.get_tensor_model_parallel_world_size(),
             "parallel/pp": parallel_state.get_pipeline_model_parallel_world_size(),
             "parallel/cp": parallel_state.get_context_parallel_world_size(),
@@ -77,9 +76,25 @@ class MetricAccumulator:
             "parallel/dp": parallel_state.get_data_parallel_world_size(),
         }
 
+    def _reduce_over_ranks(self) -> Metrics:
+        """Return the sums and the means over all data-parallel ranks. A mean over no tokens is left out."""
+        names = list(self._sums)
+        numbers = _to_host([*self._sums.values(), *(self._counts.get(name, _NOT_A_MEAN) for name in names)])
+        local = {name: (numbers[n], int(numbers[len(names) + n])) for n, name in enumerate(names)}
+        # The tensor- and context-parallel ranks of a replica hold the same values, so only the first contributes.
+        is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
+        by_rank = gather_all(local if is_first else {})
+        metrics = {}
+        for name in dict.fromkeys(name for entries in by_rank for name in entries):
+            total = sum(entries[name][0] for entries in by_rank if name in entries)
+            count = sum(entries[name][1] for entries in by_rank if name in entries)
+            if count:
+                metrics[name] = total / count if count > 0 else total
+        return metrics
 
-def _on_host(values: list[Tensor | float]) -> list[float]:
-    """The tensors come in one copy, since each copy waits for the GPU."""
+
+def _to_host(values: list[Tensor | float]) -> list[float]:
+    """Convert scalars to floats with one copy from the device, since each copy waits for the GPU."""
     tensors = [value.double() for value in values if isinstance(value, Tensor)]
     copied = iter(torch.stack(tensors).tolist() if tensors else [])
     return [next(copied) if isinstance(value, Tensor) else float(value) for value in values]

@@ -1,4 +1,4 @@
-"""Micro-batches through Megatron's pipeline schedules, forward only or with their gradients."""
+"""Running micro-batches through Megatron's pipeline schedules, with or without the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -16,15 +16,16 @@ from torch import Tensor
 from megarl.models.megatron_model import Model
 from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch
 from megarl.trainer.head import Head
+from megarl.trainer.stop_poller import StopPoller
 
-# From a micro-batch, its log-probs and its entropies, or a critic's values, to its share of the mini-batch's loss.
+# Takes a micro-batch and the model's outputs, each [rows, longest response]: log-probs and entropies, or a critic's
+# values. Returns the micro-batch's part of the mini-batch's loss.
 Loss = Callable[..., Tensor]
-# Called on every rank every few micro-batches, where a pass can be given up by raising.
-StopCheck = Callable[[], None]
 
 
 @contextmanager
-def _without_reducing(modules: list[Any]) -> Iterator[None]:
+def _no_grad_sync(modules: list[Any]) -> Iterator[None]:
+    """Accumulate gradients in the block without reducing them across data-parallel ranks."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.no_sync())
@@ -33,51 +34,67 @@ def _without_reducing(modules: list[Any]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelRunner:
+    """Runs one model's forward and backward passes. Every rank must make the same calls.
+
+    A pass polls for a stop request every few micro-batches, and so may raise `Preempted` on all ranks.
+    """
+
     model: Model
-    head: Head | None  # A critic has none.
-    entropy_grad: bool = False
+    head: Head | None  # None for a critic, whose output layer gives one value for each token.
+    entropy_grad: bool = False  # Whether the loss may differentiate the entropy.
+    stop_poller: StopPoller | None = None
 
     @torch.no_grad()
-    def forward[T](
-        self, batches: Sequence[LazyBatch], keep: Callable[[MicroBatch, Tensor], T], pause: StopCheck
-    ) -> list[T]:
-        """What `keep` makes of each micro-batch's log-probs or values, [rows, longest response], on the last stage."""
+    def forward[T](self, batches: Sequence[LazyBatch], collect: Callable[[MicroBatch, Tensor], T]) -> list[T]:
+        """Run the model without gradients, and return what `collect` returns for each micro-batch.
+
+        `collect` runs on the last pipeline stage only. It gets log-probs or values, [rows, longest response].
+        """
 
         def finish(batch: MicroBatch, output: Tensor, non_loss_data: bool) -> T:
-            return keep(batch, output[0])
+            return collect(batch, output[0])
 
-        stretches = self._stretches(batches, pause)
-        return [out for stretch in stretches for out in self._run(self.model.chunks, stretch, finish, True)]
+        results: list[T] = []
+        for interval in self._polling_intervals(batches):
+            results += self._run_schedule(self.model.chunks, interval, finish, forward_only=True)
+        return results
 
-    def backward(self, modules: list[Any], batches: Sequence[LazyBatch], loss: Loss, pause: StopCheck) -> None:
-        """Accumulate and reduce the gradients of `modules`, which are the chunks in Megatron's DDP."""
+    def backward(self, modules: list[Any], batches: Sequence[LazyBatch], loss: Loss) -> None:
+        """Run the forward and backward passes, and reduce the gradients. `modules` are the model's chunks in DDP."""
 
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-            # Only the three-part form, with a token count, keeps Megatron from rescaling the loss.
-            tokens = torch.tensor(len(batch.predictions.mine), dtype=torch.int)
+            # Megatron rescales the loss unless it is returned in this three-part form, with a token count.
+            tokens = torch.tensor(len(batch.predictions.local), dtype=torch.int)
             return loss(batch, *output), tokens, {}
 
-        for stretch in self._stretches(batches, pause):
-            # Where the reduction overlaps, it starts in the last micro-batch of the last stretch, and not before.
-            is_last, hold_back = stretch[-1] is batches[-1], partial(_without_reducing, modules)
-            self.model.config.no_sync_func = hold_back if is_last else None
-            with nullcontext() if is_last else hold_back():
-                self._run(modules, stretch, finish, forward_only=False)
+        no_sync = partial(_no_grad_sync, modules)
+        for interval in self._polling_intervals(batches):
+            # An overlapped gradient reduction must not start before the last micro-batch of the last interval.
+            is_last = interval[-1] is batches[-1]
+            self.model.config.no_sync_func = no_sync if is_last else None
+            with nullcontext() if is_last else no_sync():
+                self._run_schedule(modules, interval, finish, forward_only=False)
         self.model.config.no_sync_func = None
         if batches:
-            # No token count: losses already carry the mini-batch's denominator.
+            # It gets no token count, since each loss is already divided by the mini-batch's denominator.
             finalize_model_grads(modules, num_tokens=None)
 
-    def _stretches(self, batches: Sequence[LazyBatch], pause: StopCheck) -> Iterator[Sequence[LazyBatch]]:
-        """A pipeline drains at the end of each, so its stretches are long enough to make that cheap."""
+    def _polling_intervals(self, batches: Sequence[LazyBatch]) -> Iterator[Sequence[LazyBatch]]:
+        """Yield a few micro-batches at a time, and poll for a stop request after each set.
+
+        A pipeline drains before each poll, so its intervals are long enough to make that cheap.
+        """
         size = 16 * self.model.layout.pp if self.model.layout.pp > 1 else 4
         for start in range(0, len(batches), size):
             yield batches[start : start + size]
-            pause()
+            if self.stop_poller:
+                self.stop_poller.poll()
 
-    def _run(
+    def _run_schedule(
         self, modules: list[Any], batches: Sequence[LazyBatch], finish: Callable[..., Any], forward_only: bool
     ) -> list[Any]:
+        """Run Megatron's schedule once, and return what `finish` makes of each micro-batch's output."""
+
         def forward_step(remaining: Iterator[LazyBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch = next(remaining)()
             predict = partial(self._predict, batch)
@@ -89,7 +106,7 @@ class ModelRunner:
             data_iterator=[iter(batches) for _ in modules],
             model=modules,
             num_microbatches=len(batches),
-            seq_length=self.model.layout.token_multiple,  # Unused: stages tell each other their shapes.
+            seq_length=self.model.layout.token_multiple,  # Unused, since stages send each other their shapes.
             micro_batch_size=1,
             forward_only=forward_only,
             collect_non_loss_data=forward_only,
@@ -99,9 +116,13 @@ class ModelRunner:
     def _predict(
         self, batch: MicroBatch, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
     ) -> Tensor:
-        """[outputs, rows, longest response], whole on every rank of the last stage."""
+        """Apply the output layer to the trained positions of `hidden_states`, [this rank's tokens, 1, hidden].
+
+        Every rank of the last stage gets the whole result, [outputs, rows, longest response]. The outputs are the
+        log-probs and the entropies, or a critic's values.
+        """
         layout, predictions = self.model.layout, batch.predictions
-        # Either mapping's backward pass sums the vocabulary shards' gradients. A value head is not sharded.
+        # The backward pass of either mapping sums the vocabulary shards' gradients. A value head is not sharded.
         is_sharded = self.head is not None
         if layout.sequence_parallel:
             hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, is_sharded)
@@ -115,9 +136,9 @@ class ModelRunner:
         else:
             values = weight.float() @ hidden.float().T
         if layout.cp > 1:
-            # Each rank then computes the whole loss, and its gradient reaches only the rank's own tokens.
-            values = values.new_zeros(len(values), predictions.count).index_copy(1, predictions.mine, values)
+            # Every context-parallel rank computes the whole loss, and its gradient reaches only its own tokens.
+            values = values.new_zeros(len(values), predictions.count).index_copy(1, predictions.local, values)
             group = parallel_state.get_context_parallel_group()
             values = tensor_parallel.reduce_from_tensor_model_parallel_region(values, group=group)
-        slots = predictions.of_slot
-        return F.pad(values, (0, 1)).index_select(1, slots.flatten()).view(len(values), *slots.shape)
+        index = predictions.index_of_token  # Padding points at the column of zeros that is appended here.
+        return F.pad(values, (0, 1)).index_select(1, index.flatten()).view(len(values), *index.shape)

@@ -1,4 +1,4 @@
-"""Keeping tensors in host memory while they are not needed."""
+"""Offloading tensors to host memory while they are not needed."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,52 +8,58 @@ from torch import Tensor
 
 
 class Offloaded:
-    """Frees the tensors' storage in place, so that whatever refers to them is still right once they return.
+    """A set of tensors that move between the device and host memory together.
 
-    No copy waits for the GPU: only its stream reads and writes the host's memory, and does so in order.
+    Their storage is freed and allocated again in place, so views and other references are valid after a reload.
+    No copy waits for the GPU: only its stream reads and writes the host buffers, and it does so in order.
     """
 
-    def __init__(self, tensors: Iterable[Tensor], scratch: Iterable[Tensor] = (), starts_away: bool = True) -> None:
-        """`scratch` is freed without a copy, and comes back as zeros."""
-        kept, self._scratch = _whole_storages(tensors), _whole_storages(scratch)
-        self._wholes, self._pieces = kept + self._scratch, list(_pair_with_host(kept))
-        self._is_away = False
-        if starts_away:
+    def __init__(self, tensors: Iterable[Tensor], scratch: Iterable[Tensor] = (), offload_now: bool = True) -> None:
+        """The `scratch` tensors are freed without a copy, and are zero after a reload."""
+        preserved, self._scratch = _storages_as_bytes(tensors), _storages_as_bytes(scratch)
+        self._storages, self._pairs = preserved + self._scratch, list(_pair_with_host_buffers(preserved))
+        self._is_offloaded = False
+        if offload_now:
             self.offload()
 
     def reload(self) -> None:
-        if self._is_away:
-            for whole in self._wholes:
-                whole.untyped_storage().resize_(len(whole))
-            for piece, host in self._pieces:
-                piece.copy_(host, non_blocking=True)
-            for whole in self._scratch:
-                whole.zero_()
-        self._is_away = False
+        """Allocate the tensors on the device again, and copy their values back."""
+        if self._is_offloaded:
+            for storage in self._storages:
+                storage.untyped_storage().resize_(len(storage))
+            for on_device, on_host in self._pairs:
+                on_device.copy_(on_host, non_blocking=True)
+            for storage in self._scratch:
+                storage.zero_()
+        self._is_offloaded = False
 
-    def offload(self, changed: bool = True, for_others: bool = True) -> None:
-        """`for_others` also hands the memory back to the driver, for another process to use."""
-        if not self._is_away:
-            for piece, host in self._pieces if changed else ():
-                host.copy_(piece, non_blocking=True)
-            for whole in self._wholes:
-                whole.untyped_storage().resize_(0)
-        self._is_away = True
-        if for_others and any(whole.is_cuda for whole in self._wholes):
+    def offload(self, changed: bool = True, empty_cache: bool = True) -> None:
+        """Free the tensors' device memory, after copying them to the host if they have `changed`.
+
+        `empty_cache` also returns the memory to the driver, so that another process can use it.
+        """
+        if not self._is_offloaded:
+            for on_device, on_host in self._pairs if changed else ():
+                on_host.copy_(on_device, non_blocking=True)
+            for storage in self._storages:
+                storage.untyped_storage().resize_(0)
+        self._is_offloaded = True
+        if empty_cache and any(storage.is_cuda for storage in self._storages):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
     @contextmanager
     def on_device(self, changes: bool) -> Iterator[None]:
+        """Reload the tensors for the block, and offload them after it. `changes` says whether it writes to them."""
         self.reload()
         try:
             yield
         finally:
-            self.offload(changes, for_others=False)
+            self.offload(changes, empty_cache=False)
 
 
-def _whole_storages(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Each storage behind the tensors once, as a vector of bytes."""
+def _storages_as_bytes(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return each distinct storage behind the tensors as a vector of bytes."""
     owners = {tensor.untyped_storage(): tensor for tensor in tensors}
     return [
         tensor.data.as_strided([storage.nbytes() // tensor.itemsize], [1], 0).view(torch.uint8)
@@ -61,20 +67,20 @@ def _whole_storages(tensors: Iterable[Tensor]) -> list[Tensor]:
     ]
 
 
-def _pair_with_host(wholes: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pieces of the vectors, each with its place in host memory.
+def _pair_with_host_buffers(storages: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Allocate host memory for the byte vectors, and yield slices of them, each with its slice of that memory.
 
-    torch rounds every pinned allocation up to a power of two. So the vectors are laid end to end, over one
-    allocation for each binary digit of their total size.
+    torch rounds every pinned allocation up to a power of two. To waste nothing, the vectors are laid end to end over
+    one allocation for each binary digit of their total size.
     """
-    total, is_pinned = sum(map(len, wholes)), any(whole.is_cuda for whole in wholes)
+    total, is_pinned = sum(map(len, storages)), any(storage.is_cuda for storage in storages)
     sizes = [1 << digit for digit in range(total.bit_length()) if total >> digit & 1]
     free = [torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned) for size in sizes]
-    for rest in wholes:
-        while len(rest):
-            room = free.pop()
-            size = min(len(rest), len(room))
-            yield rest[:size], room[:size]
-            rest = rest[size:]
-            if size < len(room):
-                free.append(room[size:])
+    for remaining in storages:
+        while len(remaining):
+            buffer = free.pop()
+            size = min(len(remaining), len(buffer))
+            yield remaining[:size], buffer[:size]
+            remaining = remaining[size:]
+            if size < len(buffer):
+                free.append(buffer[size:])

@@ -1,7 +1,8 @@
-"""Megatron's DDP and distributed AdamW around a model."""
+"""Megatron's DDP wrapper and its distributed AdamW."""
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,7 +19,10 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """Build it after the weights are loaded: it takes its float32 master copy from them."""
+    """Holds a model's gradient buffers and this rank's shard of the AdamW state.
+
+    Build it after the weights are loaded, since it copies its float32 master weights from them.
+    """
 
     def __init__(self, model: Model, config: OptimConfig, offload: bool, overlap: bool) -> None:
         self._clip, self._device = config.clip_grad, model.device
@@ -38,56 +42,65 @@ class Optimizer:
         )
         # No overrides: Megatron's would exempt norms and biases from weight decay, and torch's AdamW does not.
         self._megatron = get_megatron_optimizer(megatron_config, self.modules, config_overrides={})
+        # Megatron has one optimizer for the dense weights and one for the experts.
         self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
         for adam, _, parameter in self._parameters():
             adam.state[parameter].update({name: torch.zeros_like(parameter) for name in _MOMENTS})
         self.set_updates(0)
         self._has_master_copy = model.config.bf16  # In float32 it is a view of the model's own weights.
-        own = self.state_tensors()
-        self._state = Offloaded(own if offload else [])
-        self.resident = [] if offload else own  # What stays on the device between steps.
+        state = self.state_tensors()
+        self._state = Offloaded(state if offload else [])
+        self.resident = [] if offload else state  # What stays on the device between steps.
         self.gradients = [parameter.main_grad for module in self.modules for parameter in module.parameters()]
 
     def set_updates(self, updates: int) -> None:
-        """Adam's step count. torch's AdamW keeps one for each parameter, and advances each."""
+        """Set Adam's step count, which torch's AdamW keeps separately for each parameter."""
         for adam, group, parameter in self._parameters():
             if isinstance(adam, torch.optim.AdamW):
                 group["fused"] = True
                 adam.state[parameter]["step"] = torch.full((), float(updates), device=parameter.device)
-            else:  # Transformer Engine's or apex's.
+            else:  # The fused Adam of Transformer Engine or apex keeps one for each group.
                 group["step"] = updates
 
     def state_tensors(self) -> list[Tensor]:
-        """This rank's share of the moments and the master weights."""
+        """Return this rank's shard of the moments and of the master weights."""
         moments = [adam.state[parameter][name] for adam, _, parameter in self._parameters() for name in _MOMENTS]
         return moments + [parameter for *_, parameter in self._parameters() if self._has_master_copy]
 
-    def state_on_device(self, changes: bool) -> Any:
+    def state_on_device(self, changes: bool) -> AbstractContextManager[None]:
+        """Return a context in which the state is on the device. `changes` says whether the block writes to it."""
         return self._state.on_device(changes)
 
     def zero_grad(self) -> None:
+        """Clear the gradients before a new mini-batch."""
         for module in self.modules:
             module.zero_grad_buffer()
         self._megatron.zero_grad()
 
     @torch.no_grad()
-    def step(self, rate: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
+    def step(self, lr: float) -> float:
+        """Clip the gradients, update the weights, and return the gradient norm before clipping.
+
+        If the norm is not finite, nothing is changed.
+        """
         with self.state_on_device(changes=True):
             self._megatron.prepare_grads()
             total = self._gradient_norm()
             norm = total.item()  # An update's only wait for the GPU.
             if math.isfinite(norm):
-                if self._clip is not None:  # In place, where Megatron's own makes a copy without TE or apex.
+                if self._clip is not None:  # Without Transformer Engine or apex, Megatron's clip makes a copy.
                     parameters = [parameter for *_, parameter in self._parameters()]
                     torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, total)
                 for _, group, _ in self._parameters():
-                    group["lr"] = rate
+                    group["lr"] = lr
                 self._megatron.step_with_ready_grads()
         return norm
 
     def _gradient_norm(self) -> Tensor:
-        """Without Transformer Engine or apex, Megatron's own would wait for the GPU once for each weight."""
+        """Return the global gradient norm as a scalar on the device.
+
+        Without Transformer Engine or apex, Megatron's own would wait for the GPU once for each weight.
+        """
         squares = torch.zeros(len(self._megatron.chained_optimizers), device=self._device)
         for square, part in zip(squares.split(1), self._megatron.chained_optimizers, strict=True):
             if gradients := part.get_grads_for_grad_norm():  # Each weight counts on only one rank.
@@ -96,6 +109,7 @@ class Optimizer:
         return squares.sum().sqrt()
 
     def _parameters(self) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], Tensor]]:
+        """Yield each of this rank's parameter shards, with its torch optimizer and its parameter group."""
         for adam in (part.optimizer for part in self.parts):
             for group in adam.param_groups:
                 for parameter in group["params"]:

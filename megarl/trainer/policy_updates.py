@@ -1,159 +1,161 @@
 """The policy's optimizer steps on one rollout. The layout changes their speed and memory, never their result."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from megarl.algorithms.aggregation import Aggregator
 from megarl.algorithms.correction import importance_weights
-from megarl.algorithms.objectives.interface import LossInputs, Objective
+from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
 from megarl.config.schema import Config
-from megarl.core.errors import MegarlError
 from megarl.core.records import Floats, Ints
-from megarl.core.tracebacks import errors_attributed_to
+from megarl.trainer.batching.fields import TokenField, read_row_field
 from megarl.trainer.batching.microbatch import MicroBatch
-from megarl.trainer.collectives import call_plugin, run_on_all_ranks
+from megarl.trainer.collectives import call_plugin
 from megarl.trainer.learner import Learner
-from megarl.trainer.model_runner import StopCheck
-from megarl.trainer.step import LocalBatch, Step, is_last_stage
+from megarl.trainer.per_token_store import PerTokenStore
+from megarl.trainer.scope_statistics import ScopeStatistics
+from megarl.trainer.scoring_models import REFERENCE
+from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What was computed on a rollout before any weight changed."""
+
+    old_logprobs: PerTokenStore  # The policy's, for the rows that `rows_needing_old_logprobs` names.
+    advantages: Floats | PerTokenStore  # One for each row or, from a critic, one for each token.
+    outputs: dict[str, PerTokenStore]  # Each scoring model's log-probs under its name, and a critic's "values".
 
 
 class PolicyUpdates:
-    """`advantages` has one for each row. Without it they are per token, in the step's column of that name."""
+    """Chooses the rows that the policy trains on, and runs its optimizer steps."""
 
     def __init__(
-        self, step: Step, policy: Learner, objective: Objective, config: Config, advantages: Floats | None
+        self, data: StepData, policy: Learner, objective: Objective, config: Config, row_advantages: Floats | None
     ) -> None:
-        self._step, self._policy, self._objective, self._config = step, policy, objective, config
-        self._advantages, self._minibatches = advantages, step.minibatches(config.train.minibatch_rows)
-        self._correction = config.correction
-        self._scope = np.zeros(len(step.index), np.int64)  # Numbered within each mini-batch.
-        self._scope_rows = call_plugin("algorithm.objective", objective.scope_rows)
-        self._live = [self._with_gradient(rows) for rows in self._minibatches]
+        """`row_advantages` is None if a critic gives each token its advantage. No row is dropped then."""
+        self._data, self._policy, self._objective, self._config = data, policy, objective, config
+        self._needs = config.needs(objective.needs)
+        row_sets = data.split(config.train.minibatch_rows)
+        self.minibatches = [
+            MiniBatch(rows, number, pass_number)
+            for pass_number in range(objective.passes)
+            for number, rows in enumerate(row_sets)
+        ]
+        self._statistics = ScopeStatistics(objective, row_sets, len(data.index))
+        self._trained = [self._rows_with_gradient(rows, row_advantages) for rows in row_sets]
 
     @property
-    def live_rows(self) -> Ints:
-        """The rest are never computed, and still count in denominators."""
-        return np.concatenate([self._step.nonempty[:0], *self._live])
+    def trained_rows(self) -> Ints:
+        """The rows that are run through the model. The others are dropped, but still count in denominators."""
+        return np.concatenate([np.zeros(0, np.int64), *self._trained])
 
     @property
-    def rows_needing_old(self) -> Ints:
-        """The first update meets unchanged weights, so its own forward pass gives its old log-probs."""
-        if self._config.algorithm.old_logprobs == "sampler":
-            return self.live_rows[:0]
-        return self.live_rows[len(self._live[0]) if self._live and self._objective.passes == 1 else 0 :]
+    def rows_needing_old_logprobs(self) -> Ints:
+        """The rows whose old log-probs take a forward pass of their own.
 
-    def all(self, rate: float) -> list[Callable[[StopCheck], None]]:
-        passes, numbers = range(self._objective.passes), range(len(self._minibatches))
-        return [partial(self._update, pass_number, number, rate) for pass_number in passes for number in numbers]
+        The first update runs on unchanged weights, so its own forward pass gives its old log-probs.
+        """
+        if not self._needs.old_logprobs or self._config.algorithm.old_logprobs == "sampler":
+            return self.trained_rows[:0]
+        skipped = len(self._trained[0]) if self._trained and self._objective.passes == 1 else 0
+        return self.trained_rows[skipped:]
 
-    def _with_gradient(self, rows: Ints) -> Ints:
-        algorithm, is_live = self._config.algorithm, np.ones(len(rows), bool)
-        self._scope[rows] = np.arange(len(rows)) // (self._scope_rows or len(rows))
-        if self._advantages is not None and not (algorithm.entropy_coef or algorithm.kl_coef):
-            is_live = self._advantages[rows] != 0
-            if self._objective.uses_statistics:  # A row without a gradient still counts in its scope's.
-                is_live = np.isin(self._scope[rows], self._scope[rows][is_live])
-        return rows[is_live & (self._step.index.output_length[rows] > 0)]
+    def update(self, minibatch: MiniBatch, annotations: Annotations, lr: float) -> None:
+        """Take one optimizer step on a mini-batch."""
+        data, objective, statistics = self._data, self._objective, self._statistics
+        is_first = minibatch.pass_number == minibatch.number == 0
+        is_on_policy = is_first and self._config.algorithm.old_logprobs == "trainer"
+        # On-policy, every ratio is 1, so any part of a scope has the statistics of the whole.
+        needs_whole_scopes = objective.uses_statistics and not is_on_policy
+        local = data.distribute(self._trained[minibatch.number], statistics.scope_of if needs_whole_scopes else None)
+        microbatches = data.microbatches(local, self._policy.model)
 
-    def _update(self, pass_number: int, number: int, rate: float, pause: StopCheck) -> None:
-        step, objective, algorithm = self._step, self._objective, self._config.algorithm
-        rows, is_first = self._minibatches[number], pass_number == number == 0
-        is_on_policy = is_first and algorithm.old_logprobs == "trainer"
-        # On-policy, every ratio is 1, and any part of a scope has the statistics of the whole.
-        needs_scopes = objective.uses_statistics and not is_on_policy
-        share = step.share(step.plan(self._live[number], self._scope if needs_scopes else None))
-        old, sampled = None, share.sampler_logprobs()
-        if not is_on_policy:
-            old = sampled if algorithm.old_logprobs == "sampler" else share.read(step.columns["old"])
-        reference = share.read(step.columns["reference"]) if algorithm.kl_coef else None
-        token_advantages = share.read(step.columns["advantages"]) if self._advantages is None else {}
-        scopes = int(self._scope[rows[-1]]) + 1
-        gathered = None
-        if needs_scopes and old is not None and self._splits_a_scope(share):
-            gathered = self._gather_statistics(share, old, scopes, pause)
-            step.tally.add_once("train/extra_passes", 1)
-
-        lengths = step.index.output_length[rows]
-        horizon = algorithm.horizon or self._config.rollout.max_new_tokens
-        kept = call_plugin("algorithm.objective", lambda: int(objective.kept_lengths(lengths).sum()))
-        aggregate = Aggregator(algorithm.aggregation, len(rows), int(lengths.sum()), horizon, kept)
+        old = None if is_on_policy or not self._needs.old_logprobs else self._old_logprobs(local, annotations)
+        uses_reference = objective.needs.reference or self._config.algorithm.kl_coef
+        reference = annotations.outputs[REFERENCE].fetch(local.plan) if uses_reference else None
+        stored = annotations.advantages
+        advantages = stored.fetch(local.plan) if isinstance(stored, PerTokenStore) else stored
+        fields = {name: self._field(name, local, annotations) for name in self._needs.fields}
+        scope_totals = None
+        if needs_whole_scopes and statistics.is_split(local.plan):
+            scope_totals = statistics.sum_over_ranks(self._policy.runner, microbatches, minibatch, old)
+            data.metrics.add_local("train/extra_passes", 1)
+        aggregate = self._aggregator(minibatch)
 
         def loss(batch: MicroBatch, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            if self._advantages is None:
-                advantages = batch.pad(token_advantages)
-            else:
-                advantages = batch.per_row(self._advantages).to(logprobs)[:, None]
             inputs = LossInputs(
                 mask=batch.mask,
                 logprobs=logprobs,
                 old_logprobs=logprobs.detach() if old is None else batch.pad(old),
-                advantages=advantages.expand_as(logprobs),
+                advantages=_token_advantages(batch, advantages, logprobs),
                 entropy=entropy,
                 ref_logprobs=None if reference is None else batch.pad(reference),
-                pass_number=pass_number,
+                pass_number=minibatch.pass_number,
+                fields={name: field.pad(batch) for name, field in fields.items()},
             )
             if objective.uses_statistics:
-                sums = self._scope_sums(batch, logprobs, inputs.old_logprobs, scopes) if gathered is None else gathered
-                inputs = replace(inputs, statistics=sums[batch.per_row(self._scope)])
-            if self._correction != "none":
-                inputs = replace(inputs, weights=self._weights(inputs, batch.pad(sampled)))
+                inputs = replace(inputs, statistics=statistics.for_rows(batch, minibatch, inputs, scope_totals))
+            if self._config.correction != "none":
+                inputs = replace(inputs, weights=self._importance_weights(inputs, batch.pad(local.sampler_logprobs())))
             result = objective.total_loss(inputs, aggregate)
-            step.tally.add("train/loss", result.loss / (len(self._minibatches) * objective.passes))
-            step.tally.add("train/rows", len(batch.row_numbers))
-            step.tally.add("train/tokens", batch.size)
-            step.tally.add("train/row_tokens", int(step.index.input_length[batch.row_numbers].sum()))
-            step.tally.add("train/flops", 3 * batch.flops)
-            step.tally.add_token_metrics("train", result, batch.mask, step.tokens * objective.passes)
+            self._record(batch, result)
             if is_first:
-                step.tally_gap(share, batch, logprobs)
+                data.record_logprob_gap(local, batch, logprobs)
             return result.loss
 
-        step.tally.norms["train"].append(self._policy.update(share.batches, loss, rate, pause))
+        data.metrics.grad_norms["train"].append(self._policy.update(microbatches, loss, lr))
 
-    def _weights(self, inputs: LossInputs, sampled: Tensor) -> Tensor:
-        cap, mask = self._config.algorithm.correction_cap, inputs.mask
-        weights, is_clipped = importance_weights(inputs.old_logprobs, sampled, mask, self._correction, cap)
-        self._step.tally.add_mean("correction/weight", weights, mask)
-        self._step.tally.add_mean("correction/clipped", is_clipped, mask)
+    def _rows_with_gradient(self, rows: Ints, advantages: Floats | None) -> Ints:
+        """Drop a mini-batch's empty rows and, if the objective allows it, those whose advantage is 0."""
+        is_kept = np.ones(len(rows), bool)
+        if advantages is not None and not self._needs.all_rows:
+            is_kept = advantages[rows] != 0
+            if self._objective.uses_statistics:  # A row without a gradient still counts in its scope's statistics.
+                scopes = self._statistics.scope_of[rows]
+                is_kept = np.isin(scopes, scopes[is_kept])
+        return rows[is_kept & (self._data.index.output_length[rows] > 0)]
+
+    def _old_logprobs(self, local: LocalBatch, annotations: Annotations) -> dict[int, Floats]:
+        if self._config.algorithm.old_logprobs == "sampler":
+            return local.sampler_logprobs()
+        return annotations.old_logprobs.fetch(local.plan)
+
+    def _field(self, name: str, local: LocalBatch, annotations: Annotations) -> TokenField:
+        """Return the model output with this name or, if there is none, the rows' own field."""
+        if name in annotations.outputs:
+            return TokenField(annotations.outputs[name].fetch(local.plan))
+        return read_row_field(name, local.rows)
+
+    def _aggregator(self, minibatch: MiniBatch) -> Aggregator:
+        """Return the aggregator with the whole mini-batch's denominators, which count dropped rows too."""
+        algorithm, lengths = self._config.algorithm, self._data.index.output_length[minibatch.rows]
+        horizon = algorithm.horizon or self._config.rollout.max_new_tokens
+        kept = call_plugin("algorithm.objective", lambda: int(self._objective.kept_lengths(lengths).sum()))
+        return Aggregator(algorithm.aggregation, len(lengths), int(lengths.sum()), horizon, kept)
+
+    def _importance_weights(self, inputs: LossInputs, sampler_logprobs: Tensor) -> Tensor:
+        """Return and record the weights that correct for the sampler's policy, [rows, longest response]."""
+        kind, cap, mask = self._config.correction, self._config.algorithm.correction_cap, inputs.mask
+        weights, is_clipped = importance_weights(inputs.old_logprobs, sampler_logprobs, mask, kind, cap)
+        self._data.metrics.add_mean("correction/weight", weights, mask)
+        self._data.metrics.add_mean("correction/clipped", is_clipped, mask)
         return weights
 
-    def _splits_a_scope(self, share: LocalBatch) -> bool:
-        scopes = [np.unique(self._scope[batch]).tolist() for batches in share.plan for batch in batches]
-        return sum(map(len, scopes)) > len({scope for batch in scopes for scope in batch})
+    def _record(self, batch: MicroBatch, result: TokenLoss) -> None:
+        data, metrics = self._data, self._data.metrics
+        metrics.add("train/loss", result.loss / len(self.minibatches))
+        metrics.add("train/rows", len(batch.row_numbers))
+        metrics.add("train/tokens", batch.size)
+        metrics.add("train/row_tokens", int(data.index.input_length[batch.row_numbers].sum()))
+        metrics.add("train/flops", 3 * batch.flops)  # The backward pass costs twice the forward pass.
+        metrics.add_token_metrics("train", result, batch.mask, data.output_tokens * self._objective.passes)
 
-    def _scope_sums(self, batch: MicroBatch, logprobs: Tensor, old: Tensor, scopes: int) -> Tensor:
-        by_row = self._objective.row_statistics(batch.mask, logprobs, old)
-        return by_row.new_zeros(scopes, *by_row.shape[1:]).index_add_(0, batch.per_row(self._scope), by_row)
 
-    def _gather_statistics(
-        self, share: LocalBatch, old: dict[int, Floats], scopes: int, pause: StopCheck
-    ) -> Tensor | None:
-        """A gradient-free pass, for scopes that no one micro-batch holds."""
-        sums: list[Tensor] = []
-        failures: list[MegarlError] = []
-
-        def add_sums(batch: MicroBatch, logprobs: Tensor) -> None:
-            try:
-                with errors_attributed_to("algorithm.objective"):
-                    sums.append(self._scope_sums(batch, logprobs, batch.pad(old), scopes))
-            except MegarlError as error:  # The pass goes on, or the other ranks would wait for this one.
-                failures.append(error)
-
-        def raise_failure() -> None:
-            if failures:
-                raise failures[0]
-
-        self._policy.passes.forward(share.batches, add_sums, pause)
-        run_on_all_ranks(raise_failure)
-        if not is_last_stage():
-            return None
-        total = torch.stack(sums).sum(0)
-        dist.all_reduce(total, group=parallel_state.get_data_parallel_group())
-        return total
+def _token_advantages(batch: MicroBatch, advantages: Floats | dict[int, Floats], logprobs: Tensor) -> Tensor:
+    """Return [rows, longest response], from each row's array of advantages or from its single one."""
+    if isinstance(advantages, dict):
+        return batch.pad(advantages)
+    return batch.per_row(advantages).to(logprobs)[:, None].expand_as(logprobs)

@@ -1,75 +1,99 @@
-"""This rank's models, and what one rollout makes them do."""
+"""The trainer: this rank's part of every model, and the passes and updates that a rollout takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from megatron.core import parallel_state
 
 from megarl.algorithms.advantages.group_relative import row_advantages
 from megarl.algorithms.methods import make_estimator, make_objective
 from megarl.algorithms.schedule import learning_rate, with_scheduled_clip
-from megarl.checkpoint.loading import load_model
-from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.records import Floats, Metrics, Rollout
-from megarl.core.seeds import derive_seed
-from megarl.models.kernels import Kernels
-from megarl.models.megatron_model import Model
-from megarl.planning.hardware import head_chunk
 from megarl.planning.job import Job
-from megarl.trainer.collectives import call_plugin, run_on_all_ranks
+from megarl.trainer.collectives import call_plugin
 from megarl.trainer.critic_updates import CriticUpdates
-from megarl.trainer.head import Head
-from megarl.trainer.learner import Learner
-from megarl.trainer.model_runner import ModelRunner, StopCheck
+from megarl.trainer.loading import ModelLoader
 from megarl.trainer.offload import Offloaded
-from megarl.trainer.policy_updates import PolicyUpdates
-from megarl.trainer.step import Step
+from megarl.trainer.per_token_store import PerTokenStore
+from megarl.trainer.policy_updates import Annotations, PolicyUpdates
+from megarl.trainer.scoring_models import REFERENCE, scoring_model_specs
+from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
+from megarl.trainer.stop_poller import StopPoller
 
 
 @dataclass(frozen=True)
-class Work:
-    updates: list[Callable[[StopCheck], None]]  # Each is one optimizer step.
-    metrics: Callable[[], Metrics]  # Once they are done.
+class AnnotatedRollout:
+    """A rollout that is ready to be trained on, one mini-batch at a time."""
+
+    data: StepData
+    annotations: Annotations
+    policy: PolicyUpdates
+    lr: float
+    critic: CriticUpdates | None = None
+    critic_lr: float = 0.0
+
+    @property
+    def minibatches(self) -> list[MiniBatch]:
+        """One entry for each optimizer step, in order. A critic's come first."""
+        return (self.critic.minibatches if self.critic else []) + self.policy.minibatches
 
 
 class Trainer:
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._config = config = job.config
-        algorithm, train, optim = config.algorithm, config.train, config.optim
+    """Holds the policy, and whichever critic and frozen models the objective and the advantage estimator need.
+
+    A step is `annotate`, then `update` for each mini-batch, then `metrics`. Every rank must make the same calls.
+    """
+
+    def __init__(self, job: Job, device: torch.device, stop_poller: StopPoller | None = None) -> None:
+        self._config, algorithm = job.config, job.config.algorithm
         self._objective = call_plugin("algorithm.objective", lambda: make_objective(algorithm))
         self._estimator = call_plugin("algorithm.advantage", lambda: make_estimator(algorithm))
-        group = parallel_state.get_tensor_model_parallel_group()
-        chunk, has_mixed_matmul = head_chunk(config, job.on_gpu), job.machines[0].capability >= (8, 0)
-        head = Head(job.model.architecture.vocabulary, config.rollout.temperature, chunk, group, has_mixed_matmul)
-        overlap = job.on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap
+        needs = job.config.needs(self._objective.needs)
 
-        def load(folder: ModelFolder, seed: int | None = None, kernels: Kernels = job.kernels) -> Model:
-            dtype, recompute = getattr(torch, job.dtype), train.recompute == "full"
-            return run_on_all_ranks(lambda: load_model(folder, job.layout, dtype, device, recompute, seed, kernels))
-
-        self._reference, self._critic, idle = None, None, list[torch.Tensor]()
-        if algorithm.kl_coef or algorithm.kl_reward:
-            self._reference = ModelRunner(load(job.model, kernels=replace(job.kernels, fused_accumulation=False)), head)
-            weights = [parameter for _, parameter in self._reference.model.parameters()]
-            self._reference_weights = Offloaded(weights if train.offload_reference else [])
-            idle += [] if train.offload_reference else weights
-        passes = ModelRunner(load(job.resume.folder if job.resume else job.model), head, bool(algorithm.entropy_coef))
-        self.policy = Learner("policy", passes, optim, train.offload_optimizer, overlap)
-        if algorithm.advantage == "gae":
-            seed = derive_seed(config.run.seed, "value head")
-            model = load(job.resume.folder.critic()) if job.resume else load(job.model, seed)
-            floor = optim.min_lr * config.critic.lr / optim.lr if optim.lr else 0.0
-            critic_optim = replace(optim, lr=config.critic.lr, min_lr=floor)
-            self._critic = Learner("critic", ModelRunner(model, None), critic_optim, train.offload_optimizer, overlap)
-            idle += [parameter for _, parameter in model.parameters()]
+        loader = ModelLoader(job, device, stop_poller)
+        self._scoring_models = [loader.load_scoring_model(spec) for spec in scoring_model_specs(job, needs)]
+        self.policy = loader.load_policy(needs.entropy_gradient)
+        self._critic = loader.load_critic() if needs.critic else None
         self.learners = [self.policy, self._critic] if self._critic else [self.policy]
+
         self._weights, self._state = Offloaded([]), Offloaded([])
-        if job.placement.is_shared:  # The policy's weights leave last, since the push reads them.
-            self._weights = Offloaded((parameter for _, parameter in passes.model.parameters()), starts_away=False)
-            idle += [tensor for learner in self.learners for tensor in learner.optimizer.resident]
-            gradients = (tensor for learner in self.learners for tensor in learner.optimizer.gradients)
-            self._state = Offloaded(idle, gradients, starts_away=False)
+        if job.placement.is_shared:
+            self._allocate_host_copies()
+
+    def annotate(self, rollout: Rollout, step: int, total_steps: int) -> AnnotatedRollout:
+        """Compute the advantages, old log-probs, scoring models' log-probs and values that the updates need.
+
+        No weight changes. `step` counts from 1, and sets the learning rate and the clip range.
+        """
+        config, data = self._config, StepData(rollout, self.policy.model, self._config.train)
+        self._objective.config = with_scheduled_clip(config.algorithm, step, total_steps)
+        lr = learning_rate(config.optim, step, total_steps)
+        advantages = self._row_advantages(rollout)
+        policy = PolicyUpdates(data, self.policy, self._objective, config, advantages)
+        old_logprobs = self._old_logprobs(data, policy)
+
+        has_further_models = bool(self._scoring_models or self._critic)
+        local = data.distribute(policy.trained_rows if has_further_models else policy.trained_rows[:0])
+        outputs = {model.name: model.score(data, local) for model in self._scoring_models}
+        if self._critic is None:
+            assert advantages is not None
+            return AnnotatedRollout(data, Annotations(old_logprobs, advantages, outputs), policy, lr)
+
+        token_kl = self._token_kl(local, old_logprobs, outputs[REFERENCE]) if config.algorithm.kl_reward else {}
+        critic = CriticUpdates(data, self._critic, config, local, token_kl)
+        annotations = Annotations(old_logprobs, critic.advantages, outputs | {"values": critic.values})
+        critic_lr = learning_rate(self._critic.config, step, total_steps)
+        return AnnotatedRollout(data, annotations, policy, lr, critic, critic_lr)
+
+    def update(self, rollout: AnnotatedRollout, minibatch: MiniBatch) -> None:
+        """Take one optimizer step, of the policy or of the critic."""
+        if rollout.critic and minibatch.is_for_critic:
+            rollout.critic.update(minibatch, rollout.critic_lr)
+        else:
+            rollout.policy.update(minibatch, rollout.annotations, rollout.lr)
+
+    def metrics(self, rollout: AnnotatedRollout) -> Metrics:
+        """Return the training metrics of a rollout whose updates are done."""
+        return rollout.data.metrics.combine() | {"train/lr": rollout.lr, "train/updates": self.policy.progress.updates}
 
     def offload_state(self) -> None:
         """Move everything but the policy's weights to the host, if engines share the device."""
@@ -93,35 +117,35 @@ class Trainer:
             offloaded.offload(changed=False)
             offloaded.reload()
 
-    def annotate(self, rollout: Rollout, number: int, steps: int, pause: StopCheck) -> Work:
-        """Run the gradient-free passes that step `number` cannot do without. No weight changes yet."""
-        config, algorithm = self._config, self._config.algorithm
-        step = Step(rollout, self.policy.model, config.train)
-        advantages = call_plugin(
-            "algorithm.advantage", lambda: self._estimator and row_advantages(step.index, self._estimator, algorithm)
-        )
-        self._objective.config = with_scheduled_clip(algorithm, number, steps)
-        policy = PolicyUpdates(step, self.policy, self._objective, config, advantages)
+    def _row_advantages(self, rollout: Rollout) -> Floats | None:
+        """Return one advantage for each row, or None if a critic will give each token its own."""
+        estimator, algorithm = self._estimator, self._config.algorithm
+        if estimator is None:
+            return None
+        return call_plugin("algorithm.advantage", lambda: row_advantages(rollout.index, estimator, algorithm))
 
-        rows = step.nonempty if algorithm.kl_reward and algorithm.old_logprobs == "trainer" else policy.rows_needing_old
-        if rollout.has_logprobs and not len(policy.live_rows):
-            rows = step.nonempty[:1]  # Otherwise nothing in this step would check the sampler.
-        old = step.compute("old", self.policy.passes, step.share(step.plan(rows)), pause)
-        live = step.share(step.plan(policy.live_rows if self._reference or self._critic else rows[:0]))
-        divergences: dict[int, Floats] = {}
-        if self._reference:
-            with self._reference_weights.on_device(changes=False):
-                reference = step.compute("reference", self._reference, live, pause)
-            if algorithm.kl_reward:  # All rows are live then, so both passes had the same plan.
-                old = live.sampler_logprobs() if algorithm.old_logprobs == "sampler" else old
-                divergences = {row: old[row] - reference[row] for row in reference}
+    def _old_logprobs(self, data: StepData, policy: PolicyUpdates) -> PerTokenStore:
+        """Run the unchanged policy on the rows whose log-probs the updates or the advantages will read."""
+        rows = policy.rows_needing_old_logprobs
+        if self._config.algorithm.kl_reward and self._config.algorithm.old_logprobs == "trainer":
+            rows = data.nonempty_rows
+        if data.rollout.has_logprobs and not len(policy.trained_rows):
+            rows = data.nonempty_rows[:1]  # Otherwise this step would never compare the sampler with the trainer.
+        return data.forward(self.policy.runner, data.distribute(rows), record_gap=True)
 
-        rate = learning_rate(config.optim, number, steps)
-        updates = policy.all(rate)
+    def _token_kl(self, local: LocalBatch, old_logprobs: PerTokenStore, reference: PerTokenStore) -> dict[int, Floats]:
+        """Return each token's old log-prob minus its reference log-prob, for this rank's rows."""
+        # No row is dropped with a critic, so the two passes gave this rank the same rows.
+        is_from_sampler = self._config.algorithm.old_logprobs == "sampler"
+        old = local.sampler_logprobs() if is_from_sampler else old_logprobs.local_values
+        return {row: old[row] - logprobs for row, logprobs in reference.local_values.items()}
+
+    def _allocate_host_copies(self) -> None:
+        """Prepare for offloading. The policy's weights are kept apart, since the weight sync reads them last."""
+        self._weights = Offloaded((parameter for _, parameter in self.policy.model.parameters()), offload_now=False)
+        state = [tensor for model in self._scoring_models for tensor in model.resident]
         if self._critic:
-            critic = CriticUpdates(step, self._critic, config)
-            critic.estimate(live, divergences, pause)
-            updates = critic.all(learning_rate(self._critic.config, number, steps)) + updates
-        return Work(
-            updates, lambda: step.tally.combine() | {"train/lr": rate, "train/updates": self.policy.progress.updates}
-        )
+            state += [parameter for _, parameter in self._critic.model.parameters()]
+        state += [tensor for learner in self.learners for tensor in learner.optimizer.resident]
+        gradients = [tensor for learner in self.learners for tensor in learner.optimizer.gradients]
+        self._state = Offloaded(state, scratch=gradients, offload_now=False)

@@ -66,7 +66,7 @@ def tokenizer(request):
 
 def test_turns_extend_each_other_or_the_loss_is_counted(tokenizer, settings, tmp_path):
     (episode,) = play(tmp_path, settings, TURNS, tokenizer)
-    rows, tree = episode.rows, build_tree([row.input_ids for row in episode.rows], share=True)
+    rows, tree = episode.rows, build_tree([row.input_ids for row in episode.rows], share_prefixes=True)
     lost = [len(a.input_ids) - common_prefix(a.input_ids, b.prompt_ids) for a, b in pairwise(rows)]
     assert len(rows) == 3 and tree.size == len(rows[-1].input_ids) + sum(lost)
     if tokenizer.chat_template == DROPS_REASONING:

@@ -119,13 +119,13 @@ def test_a_plugin_that_raises_on_one_rank_loses_no_finished_step(fault, settings
     with pytest.raises(RunError, match=rf"(?s)^{fault[0]} failed:\n  File \S+plugins.py.*KeyError: 'missing'$"):
         replay(replay_config(tmp_path, tiny(), settings | faulty(tmp_path, *fault)), 2)
     assert saved(tmp_path / "run") == ["step-000001"]
-    mended = replay_config(tmp_path, tiny(), settings)
-    replay(mended, 2)
-    assert_matches_oracle(mended)
+    fixed = replay_config(tmp_path, tiny(), settings)
+    replay(fixed, 2)
+    assert_matches_oracle(fixed)
 
 
 def lose_rows_in_the_fifth_update(stop):
-    """As when the worker that holds them has died."""
+    """Make one rank's fetch fail, as it does when the worker that holds the rows has died."""
     from megarl.rollout.sources.replay import Replay
     from megarl.trainer.learner import Learner
 
@@ -152,12 +152,12 @@ def test_rows_that_are_lost_between_updates_lose_no_finished_step(tiny, tmp_path
 def have_little_memory(stop):
     from megarl.trainer.checkpointing import rollback
 
-    rollback._HOST_SHARE = 1e-9
+    rollback._MAX_HOST_FRACTION = 1e-9
 
 
 def test_a_run_without_room_for_a_rollback_says_so_at_its_start(tiny, tmp_path):
     events = replay(replay_config(tmp_path, tiny()), inject=have_little_memory)
-    assert any("checkpoint.rollback=true makes it" in getattr(event, "text", "") for event in events)
+    assert any("Set checkpoint.rollback=true" in getattr(event, "text", "") for event in events)
 
 
 def test_an_actor_survives_stop_signals_and_its_children_do_not():

@@ -1,4 +1,4 @@
-"""Processes of a run are killed or frozen. It goes on with every prompt trained once, or stops with the cause."""
+"""When its processes are killed or frozen, a run continues with every prompt trained once, or names the cause."""
 
 import contextlib
 from collections import Counter
@@ -25,7 +25,7 @@ DYING_REWARD = NOISY_REWARD.replace("import zlib", "import os, zlib").replace(
 
 
 def writing_to(command, log):
-    """The run's processes whose output goes to `log`, oldest first."""
+    """Return the run's processes whose output goes to `log`, oldest first."""
     found = []
     for process in command.processes():
         with contextlib.suppress(psutil.Error):

@@ -63,7 +63,7 @@ FLAKY_REWARD = NOISY_REWARD.replace(
 )
 
 
-def test_a_run_with_evaluation_and_trouble_replays_to_the_same_weights(tiny, tmp_path):
+def test_a_run_with_evaluation_and_failing_rewards_replays_to_the_same_weights(tiny, tmp_path):
     conf, run = write_live_config(tmp_path, tiny(), FLAKY_REWARD), tmp_path / "run"
     held_out = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": p, "answer": 1} for p in ("a", "bb", "c" * 30)])
     settings = [f"data.eval={held_out}", "eval.every=2", "eval.samples=4", "data.max_prompt_tokens=21"]
@@ -87,7 +87,7 @@ def test_a_run_with_evaluation_and_trouble_replays_to_the_same_weights(tiny, tmp
     torch.testing.assert_close(*(oracle.read_tensors(r / "hf") for r in (run, tmp_path / "again")), rtol=0, atol=0)
 
 
-def test_a_running_job_keeps_to_loopback_and_to_itself_and_ctrl_c_ends_all_of_it(tiny, tmp_path):
+def test_a_running_job_listens_on_loopback_locks_its_folder_and_ctrl_c_ends_all_of_it(tiny, tmp_path):
     conf = write_live_config(tmp_path, tiny())
     with Command("train", conf, "rollout.engine=sglang", "run.steps=9999") as command:
         command.wait_until((tmp_path / "run/rollouts/step-000002.jsonl").exists)
@@ -145,7 +145,7 @@ def test_rise_with_a_critic_resumes_bit_identically_after_a_kill(tiny, tmp_path)
 
 
 @full
-def test_dynamic_sampling_and_an_environment_of_ones_own(tiny, tmp_path):
+def test_dynamic_sampling_and_a_plugin_environment(tiny, tmp_path):
     constant_for_some = NOISY_REWARD.replace("    return", "    return 0 if int(ground_truth) % 16 else")
     conf = write_live_config(tmp_path, tiny(), constant_for_some)
     megarl("train", conf, "rollout.dynamic_rounds=20", "rollout.environment=examples/environment_plugin.py:SecondTry")

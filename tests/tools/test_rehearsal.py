@@ -206,7 +206,7 @@ def read_every_loss(_aggregator, values, *_):
     ("fault", "message"),
     [
         (("megarl.models.rope.to_device", left_on_the_cpu), "both the CPU and the GPU, at megarl.models.rope"),
-        (("megarl.trainer.head.Head.reduce", reduce_on_the_cpu), "allreduce over nccl was given a CPU tensor"),
+        (("megarl.trainer.head.Head.all_reduce", reduce_on_the_cpu), "allreduce over nccl was given a CPU tensor"),
         (("tools.rehearsal.rank.join_ranks", join_without_gloo), "all_gather_object sent an object over NCCL"),
         (("megarl.trainer.offload.Offloaded.reload", stay_away), "a tensor that is offloaded"),
     ],

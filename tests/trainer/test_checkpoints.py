@@ -1,18 +1,16 @@
-"""Saving, keeping and resuming, on replayed rollouts."""
+"""Saving checkpoints, deleting old ones and resuming, on replayed rollouts."""
 
 import json
 import os
 import pickle
 import resource
 import shutil
-from functools import partial
 
 import pytest
 import torch
 
-from megarl.core.errors import Preempted, RunError, UserError
+from megarl.core.errors import RunError, UserError
 from megarl.core.records import Notice
-from tests.support import oracle
 from tests.support.equality import assert_matches_oracle, replay_config
 from tests.support.ranks import replay
 from tests.support.tiny import ragged_rows, read_jsonl
@@ -99,7 +97,7 @@ def truncate(checkpoint):
     os.truncate(checkpoint / "__0_0.distcp", 1000)
 
 
-def test_a_damaged_checkpoint_is_set_aside_with_all_that_followed_the_whole_one(started, tiny, tmp_path):
+def test_a_damaged_checkpoint_is_set_aside_with_all_that_followed_the_intact_one(started, tiny, tmp_path):
     truncate(started / "checkpoints/step-000002")
     with (started / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "rew')
@@ -185,68 +183,6 @@ def test_a_full_disk_leaves_the_last_good_files_untouched(settings, started, tin
         run(tmp_path, tiny(), settings | {"parallel.pp": 2}, 2, fill_disk)
     assert (contents(started / "checkpoints"), contents(started / "hf")) == before
     assert not list(started.rglob("*.partial"))
-
-
-def poison(updates, stop):
-    """Makes the loss of these updates, counted from 1, infinite on rank 0 alone."""
-    from megarl.trainer.model_runner import ModelRunner
-
-    backward, calls = ModelRunner.backward, iter(range(1, 999))
-
-    def poisoned(self, modules, batches, loss, pause):
-        scale = torch.inf if next(calls) in updates and torch.distributed.get_rank() == 0 else 1
-        backward(self, modules, batches, lambda *outputs: loss(*outputs) * scale, pause)
-
-    ModelRunner.backward = poisoned
-
-
-def test_a_non_finite_gradient_is_skipped_as_if_its_rows_were_not_there(tiny, tmp_path):
-    settings = {
-        "train.minibatch_rows": "null",
-        "optim.schedule": "constant",
-        "optim.decay_steps": "null",
-        "optim.max_skipped": 2,
-    }
-    config, _ = run(tmp_path, tiny(), settings, 2, partial(poison, {1, 3}))
-    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
-    assert [(line["train/skipped"], line["train/updates"]) for line in lines] == [(1, 0), (0, 1), (1, 1), (0, 2)]
-    expected = oracle.train(config, STEPS[1::2]).weights
-    torch.testing.assert_close(oracle.read_tensors(tmp_path / "run/hf"), expected, rtol=0, atol=2e-6)
-
-
-def test_several_non_finite_gradients_in_a_row_stop_the_run(tiny, tmp_path):
-    with pytest.raises(RunError, match="policy's gradient was not finite in 3 updates in a row"):
-        run(tmp_path, tiny(), ranks=2, inject=partial(poison, {3, 4, 5}))
-
-
-def stop_during(update, patience, stop):
-    from megarl import loop
-    from megarl.trainer.learner import Learner
-
-    original, calls, loop._FINISH_SECONDS = Learner.update, iter(range(1, 999)), patience
-
-    def updating(*arguments):
-        stop.is_set |= next(calls) == update and torch.distributed.get_rank() == 1
-        return original(*arguments)
-
-    Learner.update = updating
-
-
-@pytest.mark.parametrize(
-    ("update", "patience", "rollback", "saved"),
-    [
-        (4, 0, False, ["step-000001"]),
-        (5, 999, False, ["step-000002"]),
-        (5, 0, False, []),
-        (5, 0, "auto", ["step-000001"]),
-    ],
-)
-def test_a_stop_during_an_update_never_saves_half_a_step(update, patience, rollback, saved, tiny, tmp_path):
-    """A step has three updates. In its first, the step before is still intact."""
-    with pytest.raises(Preempted):
-        run(tmp_path, tiny(), {"checkpoint.rollback": rollback}, 2, partial(stop_during, update, patience))
-    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == saved
-    assert_matches_oracle(run(tmp_path, tiny())[0], STEPS, RATES)
 
 
 def test_a_bad_file_later_on_loses_no_finished_step(tiny, tmp_path):

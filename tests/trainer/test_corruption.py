@@ -1,4 +1,4 @@
-"""Checkpoints whose files have their size, but not their contents."""
+"""Detecting checkpoints whose files have the right size but corrupt contents."""
 
 import shutil
 

@@ -59,7 +59,7 @@ def parallel(sizes):
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, *(pytest.param(name, marks=pytest.mark.full) for name in MORE_LAYOUTS)])
-def test_every_layout(name, tiny, tmp_path):
+def test_every_layout_equals_the_oracle(name, tiny, tmp_path):
     family, ranks, sizes, settings = (LAYOUTS | MORE_LAYOUTS)[name]
     config = replay_config(tmp_path, tiny(family), parallel(sizes) | settings)
     replay(config, ranks)
@@ -77,7 +77,7 @@ def test_a_model_wide_enough_for_onednn(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("tied", [True, False])
-def test_every_family(family, tied, tiny, tmp_path):
+def test_every_family_equals_the_oracle(family, tied, tiny, tmp_path):
     config = replay_config(tmp_path, tiny(family, tie_word_embeddings=tied))
     replay(config)
     lines, expected = assert_matches_oracle(config)
@@ -180,7 +180,7 @@ def test_export_of_a_padded_vocabulary_loads_in_transformers(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_step_at_rate_zero_changes_no_weight(dtype, tiny, tmp_path):
+def test_a_step_at_learning_rate_zero_changes_no_weight(dtype, tiny, tmp_path):
     """Master and offloaded copies must be made after the weights are loaded."""
     model = tiny("qwen3", dtype=torch.bfloat16)
     replay(replay_config(tmp_path, model, OFFLOAD | {"optim.lr": 0, "model.dtype": dtype}), 2)
@@ -190,7 +190,7 @@ def test_a_step_at_rate_zero_changes_no_weight(dtype, tiny, tmp_path):
 
 
 def test_bfloat16_follows_float32(tiny, tmp_path):
-    """The GPU's arithmetic. bfloat16 keeps 8 bits, so the gradient is held to a few parts in a hundred."""
+    """GPUs train in bfloat16, which has 8 bits of precision, so the gradient may be off by a few percent."""
     settings = {"model.dtype": "bfloat16", "train.minibatch_rows": "null", "parallel.tp": 2}
     config = replay_config(tmp_path, tiny("qwen3", dtype=torch.bfloat16), settings, STEPS[:1])
     replay(config, 2)

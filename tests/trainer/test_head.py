@@ -43,7 +43,7 @@ def _most_logit_rows(config):
     return watch.most
 
 
-def test_no_more_logits_exist_than_one_chunks(tiny, tmp_path):
+def test_no_more_logits_exist_than_those_of_one_chunk(tiny, tmp_path):
     rows = [{"group": 0, "prompt_ids": [1] * 200, "output_ids": [n] * 90, "reward": n} for n in range(4)]
     settings = {"train.head_chunk": 40, "algorithm.entropy_coef": 0.1, "algorithm.kl_coef": 0.1}
     assert run_ranks(1, _most_logit_rows, replay_config(tmp_path, tiny(), settings, [rows])) == [40]
@@ -51,7 +51,7 @@ def test_no_more_logits_exist_than_one_chunks(tiny, tmp_path):
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
-def test_the_cpus_faster_product_is_exact_for_any_layout(rows, transposed):
+def test_the_cpus_faster_matmul_is_exact_for_any_layout(rows, transposed):
     torch.manual_seed(0)
     pair = torch.randn(rows, 300), torch.randn(300, 500)
     left, right = (x.T.contiguous().T if flip else x for x, flip in zip(pair, transposed, strict=True))

@@ -56,7 +56,7 @@ def test_acpo_and_ppo_equal_the_oracle_on_every_layout(method, layout, tiny, tmp
     ],
     ids=lambda settings: settings["algorithm.name"],
 )
-def test_the_other_methods(settings, tiny, tmp_path):
+def test_the_other_methods_equal_the_oracle(settings, tiny, tmp_path):
     config = replay_config(tmp_path, tiny("qwen2"), settings | {"train.max_tokens": 40})
     replay(config, 2)
     lines, _ = assert_matches_oracle(config)
@@ -125,7 +125,7 @@ def test_one_right_answer_among_four_has_a_bounded_advantage(settings, first):
         ("algorithm.advantage", "def mine(rewards, groups, config): return rewards[1:]", "one finite number"),
     ],
 )
-def test_a_plug_in_that_breaks_its_contract(key, source, message, tiny, tmp_path):
+def test_a_plug_in_that_breaks_its_contract_is_refused(key, source, message, tiny, tmp_path):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(UserError, match=message):
         replay(replay_config(tmp_path, tiny(), {key: f"{tmp_path}/mine.py:mine"}))

@@ -86,7 +86,7 @@ def unrelated(*lengths):
     return [[Row(np.full(length, n), np.zeros(1, int))] for n, length in enumerate(lengths)]
 
 
-def test_eight_rows_of_seven_under_a_cap_of_eight():
+def test_rows_that_nearly_fill_the_budget_each_get_a_micro_batch():
     (batches,) = plan_microbatches(index_of(unrelated(*[7] * 8)), np.arange(8), layout(), 8, True)
     assert [len(batch) for batch in batches] == [1] * 8
 
@@ -121,7 +121,7 @@ def test_tree_attention_equals_attention_on_each_row(seed):
     rng = np.random.default_rng(seed)
     sequences = [row.input_ids for rows in random_groups(rng) for row in rows]
     sequences.append(np.concatenate([sequences[0], rng.integers(3, size=600)]))  # Cut into several runs.
-    tree = build_tree(sequences, share=True)
+    tree = build_tree(sequences, share_prefixes=True)
     torch.manual_seed(seed)
     inputs = [torch.randn(tree.size, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)]
     blocks = plan_blocks([QueryRun(s.start, s.length, s.path) for s in tree.segments], torch.device("cpu"))

@@ -57,7 +57,7 @@ class Run:
         return path
 
     def save(self, step, score=0):
-        self.retention.trust(path := self.write(step, score))
+        self.retention.mark_intact(path := self.write(step, score))
         self.retention.prune()
         return path
 

@@ -32,7 +32,9 @@ def measure_all(repeats: int) -> Iterator[str]:
 def _pack(groups: list[list[Row]]) -> float:
     started, rows = time.perf_counter(), [row for group in groups for row in group]
     index = build_index([describe_group(group, range(SAMPLES), [0.0] * SAMPLES) for group in groups])
-    for batches in plan_microbatches(index, np.arange(len(rows)), RANKS, 24000, share=True, pair_cost=1 / 30000):
+    for batches in plan_microbatches(
+        index, np.arange(len(rows)), RANKS, 24000, share_prefixes=True, pair_cost=1 / 30000
+    ):
         for batch in batches:
-            build_tree([rows[number].input_ids for number in batch], share=True)
+            build_tree([rows[number].input_ids for number in batch], share_prefixes=True)
     return time.perf_counter() - started

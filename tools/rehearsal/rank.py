@@ -35,12 +35,12 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
             job.config.train.minibatch_rows = job.config.train.minibatch_rows and minibatch_rows
             job.config.critic.minibatch_rows = None
             with ledger.phase("annotate"):
-                work = trainer.annotate(rollout, number, 2, lambda: None)
-            for update in work.updates:
+                annotated = trainer.annotate(rollout, number, 2)
+            for minibatch in annotated.minibatches:
                 with ledger.phase("update"):
-                    update(lambda: None)
+                    trainer.update(annotated, minibatch)
             with ledger.phase("metrics"):
-                work.metrics()
+                trainer.metrics(annotated)
             if job.placement.servers and number == 1:
                 _give_servers_their_turn(job, trainer, ledger)
     return ledger.phases, ledger.pinned_bytes

@@ -88,7 +88,7 @@ def install(gpu: FakeGpu, script: Script, rank: int, ranks: int) -> None:
     # There are no weights to read.
     _replace(sys.modules["megarl.checkpoint.loading"], open_reader=_nothing, load_shard=_nothing)
     # The packer would spread so few rows over all replicas, in micro-batches that are not full.
-    _replace(sys.modules["megarl.trainer.step"], plan_microbatches=script.plan)
+    _replace(sys.modules["megarl.trainer.step_data"], plan_microbatches=script.plan)
     # A row without an advantage would not be computed, and an estimator may give any row none.
     _replace(sys.modules["megarl.trainer.trainer"], row_advantages=lambda index, *_: np.ones(len(index)))
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from megatron.core import parallel_state
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from megarl.core.records import Floats, Ints, Row
@@ -23,10 +25,10 @@ class Predictions:
     """The distinct (position, next token) pairs that the rows train. Context-parallel ranks divide them."""
 
     count: int
-    mine: Tensor  # Which of them this rank computes,
-    positions: Tensor  # from which of its tokens,
-    targets: Tensor  # for which next token.
-    of_slot: Tensor  # [rows, longest response]: the pair behind each response token; `count` past the end.
+    local: Tensor  # [local pairs]: the numbers of the pairs that this rank computes.
+    positions: Tensor  # [local pairs]: each one's position among this rank's tokens.
+    targets: Tensor  # [local pairs]: each one's next token.
+    index_of_token: Tensor  # [rows, longest response]: each output token's pair, or `count` past the row's end.
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,11 @@ class MicroBatch:
     predictions: Predictions
     mask: Tensor  # [rows, longest response]
 
-    def pad(self, by_row: dict[int, Floats]) -> Tensor:
-        """Per-row token values, laid out like `mask`."""
-        padded = np.zeros(self.mask.shape, np.float32)
+    def pad(
+        self, by_row: dict[int, NDArray[Any]], dtype: DTypeLike = np.float32, token_shape: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Stack the rows' per-token arrays into [rows, longest response, *token_shape], padded with zeros."""
+        padded = np.zeros((*self.mask.shape, *token_shape), dtype)
         for line, row in zip(padded, self.row_numbers, strict=True):
             line[: len(by_row[row])] = by_row[row]
         return to_device(padded, self.mask.device)
@@ -55,9 +59,9 @@ class MicroBatch:
 LazyBatch = Callable[[], MicroBatch]
 
 
-def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share: bool) -> MicroBatch:
+def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool) -> MicroBatch:
     layout, device = model.layout, model.device
-    tree = build_tree([row.input_ids for row in rows], share, layout.token_multiple)
+    tree = build_tree([row.input_ids for row in rows], share_prefixes, layout.token_multiple)
     spans = [_context_spans(len(tree.tokens), rank, layout.cp) for rank in range(layout.cp)]
     # Where each token is once all ranks' keys are gathered, in rank order.
     gathered_at = np.argsort(np.concatenate([np.arange(s.start, s.stop) for own in spans for s in own]))

@@ -1,4 +1,4 @@
-"""The prefix tree of one micro-batch, built from token ids."""
+"""Packing a micro-batch's sequences into a prefix tree, in which each common prefix is stored once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,25 +11,33 @@ from megarl.core.records import Ints
 
 @dataclass(frozen=True)
 class Segment:
-    """Tokens that no earlier row covers. They end `path`, which leads to them from the root."""
+    """The tokens that one sequence adds to the tree, after the prefix that it shares with earlier ones."""
 
-    start: int
+    start: int  # Its offset in the packed tokens.
     length: int
-    path: Ints
+    path: Ints  # The offsets of all the sequence's tokens, from the root to the segment's end.
 
 
 @dataclass(frozen=True)
 class Tree:
-    tokens: Ints
-    positions: Ints
+    """Several sequences packed into one, with a record of which tokens each consists of."""
+
+    tokens: Ints  # [packed tokens]
+    positions: Ints  # [packed tokens]: each token's position in its own sequence.
     segments: list[Segment]  # One for each leaf, and one for the padding.
-    paths: list[Ints]  # For each sequence, where its tokens are.
-    size: int  # Tokens without the padding.
+    paths: list[Ints]  # For each sequence, the offsets of its tokens.
+    size: int  # The number of tokens, without the padding.
 
 
-def build_tree(sequences: Sequence[Ints], share: bool, multiple: int = 1) -> Tree:
-    """Pack sequences, padded to a positive multiple of `multiple`. Unshared, each is a root of its own."""
-    order, shared = sort_by_prefix(sequences) if share else (list(range(len(sequences))), [0] * len(sequences))
+def build_tree(sequences: Sequence[Ints], share_prefixes: bool, multiple: int = 1) -> Tree:
+    """Pack sequences of token ids, and pad the result to a positive multiple of `multiple`.
+
+    Without `share_prefixes`, each sequence is a root of its own, as in ordinary sequence packing.
+    """
+    if share_prefixes:
+        order, shared = sort_by_prefix(sequences)
+    else:
+        order, shared = list(range(len(sequences))), [0] * len(sequences)
     paths: list[Ints] = [np.zeros(0, np.int64)] * len(sequences)
     tokens, segments = [], []
     size, covered, path = 0, 0, np.zeros(0, np.int64)
@@ -39,7 +47,7 @@ def build_tree(sequences: Sequence[Ints], share: bool, multiple: int = 1) -> Tre
             covered = shared[n]
         waiting.append(number)
         sequence = sequences[number]
-        if share and n + 1 < len(order) and shared[n + 1] == len(sequence):
+        if share_prefixes and n + 1 < len(order) and shared[n + 1] == len(sequence):
             continue
         length = len(sequence) - covered
         path = np.concatenate([path[:covered], np.arange(size, size + length)])

@@ -1,1 +1,1 @@
-"""Saving, keeping and restoring the trainer's state."""
+"""Saving and loading checkpoints, deleting old ones, and exporting Hugging Face folders."""

@@ -16,7 +16,7 @@ from megarl.config.show import public_tree
 from megarl.core.records import Metrics
 from megarl.planning.job import Job, Resume, RunState
 from megarl.platform.device import release_free_memory
-from megarl.trainer.checkpointing.writers import copy_companions, shared_folder
+from megarl.trainer.checkpointing.writers import atomic_folder, copy_model_files
 from megarl.trainer.collectives import gather_all, run_on_all_ranks, run_on_rank_zero
 from megarl.trainer.learner import Learner
 from megarl.trainer.optimizer import Optimizer
@@ -24,6 +24,7 @@ from megarl.trainer.trainer import Trainer
 
 
 def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metrics, path: Path) -> None:
+    """Write the trained models, their optimizers and the run's state to a new folder. Every rank must call this."""
     optimizer_format = job.config.checkpoint.optimizer_format
     run = {
         "state": asdict(state),
@@ -34,22 +35,20 @@ def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metric
         "config": public_tree(job.config),
         "metrics": metrics,
     }
-    with shared_folder(path) as folder:
+    with atomic_folder(path) as folder:
         for learner in trainer.learners:
-            run_on_all_ranks(
-                partial(_save, learner, folder if learner is trainer.policy else folder / CRITIC, optimizer_format)
-            )
+            destination = folder if learner is trainer.policy else folder / CRITIC
+            run_on_all_ranks(partial(_save_learner, learner, destination, optimizer_format))
         # Each rank reads back the shards that it wrote, which are still in its machine's page cache.
         own_shards = folder.rglob(f"__{torch.distributed.get_rank()}_*.distcp")
         parts = gather_all(run_on_all_ranks(lambda: file_checksums(folder, own_shards)))
-        copy_companions(job, folder)
-        run_on_rank_zero(
-            lambda: write_manifest(folder, run, {name: crc for part in parts for name, crc in part.items()})
-        )
+        checksums = {name: checksum for part in parts for name, checksum in part.items()}
+        copy_model_files(job, folder)
+        run_on_rank_zero(lambda: write_manifest(folder, run, checksums))
 
 
 def load_optimizers(trainer: Trainer, resume: Resume) -> None:
-    """The weights are not loaded here: the models were built from the checkpoint's folder."""
+    """Load each optimizer's state from a checkpoint. The weights were loaded from it when the models were built."""
     for learner in trainer.learners:
         folder, optimizer = resume.folder if learner is trainer.policy else resume.folder.critic(), learner.optimizer
         MegatronReader(folder.path, folder.architecture).check_runs_no_code()
@@ -65,15 +64,15 @@ def load_optimizers(trainer: Trainer, resume: Resume) -> None:
         optimizer.set_updates(learner.progress.updates)
 
 
-def _save(learner: Learner, folder: Path, optimizer_format: str) -> None:
+def _save_learner(learner: Learner, folder: Path, optimizer_format: str) -> None:
     run_on_all_ranks(lambda: folder.mkdir(exist_ok=True))
-    release_free_memory()  # Gathering the optimizer is the peak of a CPU run.
+    release_free_memory()  # A CPU run's memory peaks while the optimizer state is gathered.
     with learner.optimizer.state_on_device(changes=False):
         weights = _weights(learner)
         optimizer = _optimizer_state(learner.optimizer, weights, optimizer_format, is_loading=False)
         try:
             dist_checkpointing.save({"model": weights, "optimizer": optimizer}, str(folder))
-        except OSError:  # From the one file that rank 0 writes itself, while the others wait in a barrier.
+        except OSError:  # Rank 0 writes one file alone, while the others wait for it in a barrier.
             torch.distributed.barrier()
             raise
 
@@ -87,7 +86,10 @@ def _metadata() -> dict[str, Any]:
 
 
 def _weights(learner: Learner) -> dict[int, dict[str, Any]]:
-    """Without the modules' `_extra_state`, which is empty here and differs between layer specs."""
+    """Return each model chunk's sharded state dict.
+
+    The modules' `_extra_state` is left out, since it is empty here and its keys differ between layer specs.
+    """
     states = (chunk.sharded_state_dict(metadata=_metadata()) for chunk in learner.model.chunks)
     return {
         number: {name: shard for name, shard in state.items() if "_extra_state" not in name}
@@ -96,8 +98,10 @@ def _weights(learner: Learner) -> dict[int, dict[str, Any]]:
 
 
 def _optimizer_state(optimizer: Optimizer, weights: Any, optimizer_format: str, is_loading: bool) -> dict[int, Any]:
-    """Only the tensors. Megatron's whole state dict ties a checkpoint to its expert layout, restores a stale
-    learning rate, and makes torch's AdamW share one step counter, which silently breaks bias correction.
+    """Return the optimizer's sharded tensors, without the rest of Megatron's state dict.
+
+    The whole dict would tie a checkpoint to its expert layout, restore a stale learning rate, and make the parameters
+    of torch's AdamW share one step counter, which silently breaks bias correction.
     """
     states = {}
     for number, part in enumerate(optimizer.parts):

@@ -1,4 +1,4 @@
-"""Folders that all ranks write together, and that appear whole or not at all."""
+"""Writing folders from all ranks at once, so that each appears complete or not at all."""
 
 import shutil
 from collections import deque
@@ -19,8 +19,11 @@ from megarl.trainer.gather import is_stage_lead, stage_tensors
 
 
 @contextmanager
-def shared_folder(path: Path) -> Iterator[Path]:
-    """A new folder that replaces `path` when the block ends. Any failure removes it; a failed write is a RunError."""
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder for all ranks to write in, and move it to `path` when the block ends.
+
+    Any error removes the folder. A failed write becomes a `RunError` on every rank.
+    """
     partial = partial_path(path)
 
     def finish() -> None:
@@ -31,37 +34,38 @@ def shared_folder(path: Path) -> Iterator[Path]:
         run_on_rank_zero(lambda: partial.mkdir(parents=True))
         yield partial
         run_on_rank_zero(finish)
-    except (CheckpointException, MegarlError) as error:  # Every rank has it, and has stopped writing.
+    except (CheckpointException, MegarlError) as error:  # Every rank has this error, and has stopped writing.
         run_on_rank_zero(lambda: shutil.rmtree(partial, ignore_errors=True))
         causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
         raise RunError(f"{explain_write_error(path, causes[0])} Earlier checkpoints are untouched.") from error
-    except BaseException:  # The other ranks may not have it, so none is waited for.
+    except BaseException:  # The other ranks may not have this error, so no collective is safe.
         if is_lead():
             shutil.rmtree(partial, ignore_errors=True)
         raise
 
 
-def keep_companions(job: Job) -> None:
+def store_model_files(job: Job) -> None:
     """Copy the model's config and tokenizer into the run's folder, so that the run no longer needs model.path."""
-    with shared_folder(job.folder.model_files) as folder:
+    with atomic_folder(job.folder.model_files) as folder:
         run_on_rank_zero(lambda: job.model.copy_companions(folder, None))
 
 
-def copy_companions(job: Job, destination: Path) -> None:
+def copy_model_files(job: Job, destination: Path) -> None:
+    """Copy the config and tokenizer that `store_model_files` kept into a checkpoint or an export."""
     run_on_rank_zero(lambda: job.model.without_weights(job.folder.model_files).copy_companions(destination, job.dtype))
 
 
 def export_hf(job: Job, policy: Model, path: Path) -> None:
-    """Write the policy as a Hugging Face folder. Each stage's lead writes its own shards."""
+    """Write the policy as a Hugging Face folder. The first rank of each pipeline stage writes that stage's files."""
 
     def write(folder: Path) -> list[Shard]:
         tensors = stage_tensors(policy)
         try:
             return write_shards(folder, tensors, dist.get_rank()) if is_stage_lead() else []
         finally:
-            deque(tensors, maxlen=0)  # Every rank takes part to the end, also after a failed write.
+            deque(tensors, maxlen=0)  # Every rank must finish the gathers, even after a failed write.
 
-    with shared_folder(path) as folder:
+    with atomic_folder(path) as folder:
         shards = [shard for written in gather_all(run_on_all_ranks(lambda: write(folder))) for shard in written]
         run_on_rank_zero(lambda: finish_shards(folder, shards))
-        copy_companions(job, folder)
+        copy_model_files(job, folder)

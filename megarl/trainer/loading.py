@@ -1,0 +1,75 @@
+"""Loading this rank's part of the policy, the critic and the frozen scoring models."""
+
+from dataclasses import replace
+
+import torch
+from megatron.core import parallel_state
+
+from megarl.checkpoint.loading import load_model
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.config.schema import OptimConfig
+from megarl.core.seeds import derive_seed
+from megarl.models.kernels import Kernels
+from megarl.models.layout import Layout
+from megarl.models.megatron_model import Model
+from megarl.planning.hardware import head_chunk
+from megarl.planning.job import Job
+from megarl.trainer.collectives import run_on_all_ranks
+from megarl.trainer.head import Head
+from megarl.trainer.learner import Learner
+from megarl.trainer.model_runner import ModelRunner
+from megarl.trainer.scoring_models import ScoringModel, ScoringModelSpec
+from megarl.trainer.stop_poller import StopPoller
+
+
+class ModelLoader:
+    """Builds a job's models on this rank's device. Every rank must make the same calls."""
+
+    def __init__(self, job: Job, device: torch.device, stop_poller: StopPoller | None) -> None:
+        self._job, self._device, self._stop_poller = job, device, stop_poller
+
+    def load_policy(self, entropy_grad: bool) -> Learner:
+        """Load the policy from model.path, or from the checkpoint that the run resumes."""
+        job = self._job
+        model = self._load(job.resume.folder if job.resume else job.model, job.layout, job.kernels)
+        runner = ModelRunner(model, self._head(model), entropy_grad, self._stop_poller)
+        return self._learner("policy", runner, job.config.optim, loss_name="algorithm.objective")
+
+    def load_critic(self) -> Learner:
+        """Load the checkpoint's critic, or start one from model.path with a random value head."""
+        job, config, optim = self._job, self._job.config, self._job.config.optim
+        if job.resume:
+            model = self._load(job.resume.folder.critic(), job.layout, job.kernels)
+        else:
+            model = self._load(job.model, job.layout, job.kernels, derive_seed(config.run.seed, "value head"))
+        # The critic follows the policy's schedule, scaled to its own learning rate.
+        min_lr = optim.min_lr * config.critic.lr / optim.lr if optim.lr else 0.0
+        critic_optim = replace(optim, lr=config.critic.lr, min_lr=min_lr)
+        runner = ModelRunner(model, head=None, stop_poller=self._stop_poller)
+        return self._learner("critic", runner, critic_optim, loss_name="The critic's loss")
+
+    def load_scoring_model(self, spec: ScoringModelSpec) -> ScoringModel:
+        """Load a frozen model, which has no gradient buffers for a kernel to accumulate into."""
+        model = self._load(spec.folder, spec.layout, replace(self._job.kernels, fused_accumulation=False))
+        return ScoringModel(spec, ModelRunner(model, self._head(model), stop_poller=self._stop_poller))
+
+    def _load(self, folder: ModelFolder, layout: Layout, kernels: Kernels, value_head_seed: int | None = None) -> Model:
+        dtype, recompute = getattr(torch, self._job.dtype), self._job.config.train.recompute == "full"
+        return run_on_all_ranks(
+            lambda: load_model(folder, layout, dtype, self._device, recompute, value_head_seed, kernels)
+        )
+
+    def _head(self, model: Model) -> Head:
+        job = self._job
+        return Head(
+            vocabulary=model.architecture.vocabulary,
+            temperature=job.config.rollout.temperature,
+            chunk=head_chunk(job.config, job.on_gpu),
+            group=parallel_state.get_tensor_model_parallel_group(),
+            has_mixed_matmul=job.machines[0].capability >= (8, 0),
+        )
+
+    def _learner(self, name: str, runner: ModelRunner, optim: OptimConfig, loss_name: str) -> Learner:
+        config = self._job.config
+        overlap = self._job.on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap
+        return Learner(name, runner, optim, config.train.offload_optimizer, overlap, loss_name)

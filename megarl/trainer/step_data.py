@@ -1,0 +1,107 @@
+"""One step's rollout as the trainer sees it: its mini-batches, and this rank's part of any set of its rows."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megarl.config.schema import TrainConfig
+from megarl.core.records import Floats, Ints, Rollout, Row
+from megarl.models.megatron_model import Model
+from megarl.planning.flops import Flops
+from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch, build_microbatch
+from megarl.trainer.batching.packing import Plan, plan_microbatches
+from megarl.trainer.collectives import run_on_all_ranks
+from megarl.trainer.metric_accumulator import MetricAccumulator
+from megarl.trainer.model_runner import ModelRunner
+from megarl.trainer.per_token_store import PerTokenStore, rows_by_rank
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The rows of one optimizer step."""
+
+    rows: Ints  # Row numbers in the rollout, including rows that are dropped for having no gradient.
+    number: int  # Its place among the rollout's mini-batches.
+    pass_number: int = 0  # An objective may go over the rollout more than once.
+    is_for_critic: bool = False
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """This data-parallel rank's part of a set of rows. It holds no tensors, so any model can run on it."""
+
+    plan: Plan  # Every rank's micro-batches.
+    rows: dict[int, Row]  # This rank's rows, by row number.
+
+    def sampler_logprobs(self) -> dict[int, Floats]:
+        """Return the sampler's log-probs by row number, for the rows that have them."""
+        return {number: row.logprobs for number, row in self.rows.items() if row.logprobs is not None}
+
+
+class StepData:
+    """A rollout, with the metrics of training on it. Its methods are collectives unless they say otherwise."""
+
+    def __init__(self, rollout: Rollout, policy: Model, config: TrainConfig) -> None:
+        self.rollout, self.index, self._policy, self._config = rollout, rollout.index, policy, config
+        self.nonempty_rows = np.flatnonzero(self.index.output_length)
+        self.output_tokens = int(self.index.output_length.sum())
+        self.metrics = MetricAccumulator()
+
+    def split(self, size: int | None) -> list[Ints]:
+        """Cut the row numbers into consecutive mini-batches of `size`, or into one. This is no collective."""
+        rows, size = np.arange(len(self.index)), size or max(len(self.index), 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def distribute(self, rows: Ints, units: Ints | None = None) -> LocalBatch:
+        """Pack rows into micro-batches for all data-parallel ranks, and fetch this rank's rows.
+
+        `units` marks rows that should stay in one micro-batch; see `plan_microbatches`.
+        """
+        config, layout, flops = self._config, self._policy.layout, Flops.of(self._policy.architecture)
+        with self.metrics.timing("time/packing"):
+            plan = plan_microbatches(
+                self.index, rows, layout, config.max_tokens, config.share_prefixes, units, flops.pair / flops.token
+            )
+            local = rows_by_rank(plan)[parallel_state.get_data_parallel_rank()].tolist()
+            fetched = run_on_all_ranks(lambda: self.rollout.fetch(local))
+        return LocalBatch(plan, dict(zip(local, fetched, strict=True)))
+
+    def microbatches(self, local: LocalBatch, model: Model) -> list[LazyBatch]:
+        """Return this rank's micro-batches as `model` needs them, with its own rotary embedding. No collective."""
+        planned = local.plan[parallel_state.get_data_parallel_rank()]
+        return [partial(self._build, numbers, local, model) for numbers in planned]
+
+    def forward(self, runner: ModelRunner, local: LocalBatch, record_gap: bool = False) -> PerTokenStore:
+        """Run a model without gradients, and return its log-prob or value for each output token of the rows.
+
+        With `record_gap`, the result is also compared with the sampler's log-probs.
+        """
+
+        def start_copy(batch: MicroBatch, output: Tensor) -> tuple[Ints, Tensor]:
+            if record_gap:
+                self.record_logprob_gap(local, batch, output)
+            return batch.row_numbers, output.to("cpu", non_blocking=True)
+
+        copies = runner.forward(self.microbatches(local, runner.model), start_copy)
+        if copies and runner.model.device.type == "cuda":
+            torch.cuda.synchronize()  # The pass's only wait for the GPU.
+        values: dict[int, Floats] = {
+            row: padded[: self.index.output_length[row]].copy()
+            for numbers, output in copies
+            for row, padded in zip(numbers.tolist(), output.numpy(), strict=True)
+        }
+        return PerTokenStore(self.index, local.plan, values)
+
+    def record_logprob_gap(self, local: LocalBatch, batch: MicroBatch, logprobs: Tensor) -> None:
+        """Record how far the unchanged policy's log-probs are from the sampler's. This is no collective."""
+        if self.rollout.has_logprobs:
+            gap = (logprobs - batch.pad(local.sampler_logprobs())).abs()
+            self.metrics.add_mean("rollout/logprob_gap", gap, batch.mask)
+
+    def _build(self, numbers: Ints, local: LocalBatch, model: Model) -> MicroBatch:
+        with self.metrics.timing("time/packing"):
+            return build_microbatch(numbers, [local.rows[n] for n in numbers], model, self._config.share_prefixes)
