@@ -1,4 +1,4 @@
-"""What an environment is given, and what it gives back."""
+"""The base class of all environments, and the sampler interface that they generate with."""
 
 import asyncio
 from contextvars import ContextVar
@@ -17,21 +17,22 @@ from megarl.envs.failures import episode_or_failure
 from megarl.envs.responses import ResponseReader
 from megarl.rewards.scorer import Scorer
 
-# The turns of the episode under way. `score` takes only a problem and a text, and finds the rest of its context here.
+# The rows that the current episode has sampled. `score` takes only a problem and a text, so it finds them here.
 _episode_rows: ContextVar[list[Row]] = ContextVar("episode_rows")
 
 
 class Sampler(Protocol):
-    """The policy as an environment sees it: token ids in, token ids out."""
+    """The policy as an environment sees it. It takes token ids and returns token ids."""
 
     async def prefill(self, prompt_ids: Ints) -> None:
-        """Announce a prompt that several samples will share, so that it is computed once."""
+        """Prefill a prompt that several samples will share, so that they all reuse its KV cache."""
 
-    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row: ...
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        """Sample one response to `prompt_ids`, of shape [prompt tokens]. With a seed, the result is reproducible."""
 
 
 class _RecordingSampler:
-    """Passes an episode's requests on, and keeps their rows."""
+    """Forwards one episode's requests to a sampler, and records the rows that come back."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -47,22 +48,36 @@ class _RecordingSampler:
 
 
 class Environment:
-    """One prompt, one response, one reward. A subclass changes `play`, or `run` to add groups."""
+    """Turns a problem into scored episodes. By default an episode is one prompt, one response and one reward.
 
-    has_turns = True  # Whether it may sample again after a first response, or stop at a string.
+    A subclass overrides `play` to change an episode, or `run` to add follow-up groups. Each rollout worker has one
+    instance, which plays many episodes at once on one event loop.
+
+    Attributes:
+        config: The run's resolved config.
+        tokenizer: The policy's Hugging Face tokenizer.
+        context: The model's context length, in tokens.
+    """
+
+    has_turns = True  # Whether it may sample again after the first response, or use stop strings.
 
     def __init__(self, config: Config, tokenizer: Any, rewards: Scorer, context: int) -> None:
         self.config, self.tokenizer, self.context = config, tokenizer, context
         self._rewards = rewards
 
     async def run(self, task: Task, sampler: Sampler) -> list[Group]:
-        """The task's own group comes first. Further groups are trained after all the step's first ones."""
+        """Play `task.samples` episodes concurrently, and return them as one group.
+
+        An override may append follow-up groups, but the task's own group must stay first. Follow-up groups are trained
+        after all of the step's primary groups.
+        """
         if task.samples > 1:
             await sampler.prefill(task.prompt_ids)
         seeds = [None if task.seed is None else derive_seed(task.seed, sample) for sample in range(task.samples)]
         return [Group(await asyncio.gather(*(self._play_episode(task, sampler, seed) for seed in seeds)), task.problem)]
 
     async def play(self, task: Task, sampler: Sampler, seed: int | None) -> Episode:
+        """Play and score one episode. `seed` is None unless the run samples deterministically."""
         row = await sampler.generate(task.prompt_ids, task.sampling, seed)
         text = self.decode(row)
         return Episode([row], await self.score(task.problem, text), text)
@@ -72,36 +87,39 @@ class Environment:
         return self._response_reader.text(row.output_ids, self.config.reward.special_tokens)
 
     async def score(self, problem: Problem, response: str) -> Score:
-        """Score a response with the run's reward, which is also told the prompt and the episode's turns."""
+        """Score a response with the run's reward. The reward also receives the prompt and the episode's turns."""
         rows = self._turns_up_to(response, _episode_rows.get([]))
         context = self._response_reader.context(self._prompt_for_reward(problem), rows)
         return await self._scorer_for(problem).score(problem, response, context)
 
     def max_length(self, longest_prompt: int) -> int:
-        """The most tokens in any request with its response."""
+        """Return the most tokens that a request and its response can have together. It sizes the engine."""
         return self.context
 
     def is_waiting(self) -> bool:
-        """Whether something under way outside the engine may lead to another request."""
+        """Return whether work outside the engine, such as a tool call, may still lead to another request.
+
+        With deterministic sampling the local engine waits for such work, so that timing cannot change its batches.
+        """
         return self._rewards.is_busy()
 
     async def check(self) -> None:
-        """Runs once, before any model loads. Raise UserError for what would fail every episode."""
+        """Raise UserError for anything that would fail every episode. It is called once, before any model loads."""
 
     async def close(self) -> None:
-        """Runs when the run ends."""
+        """Release the environment's resources. It is called when the run ends."""
 
     async def _play_episode(self, task: Task, sampler: Sampler, seed: int | None) -> Episode:
         recording = _RecordingSampler(sampler)
-        _episode_rows.set(recording.rows)  # Each episode is an asyncio task, with a context of its own.
+        _episode_rows.set(recording.rows)  # Each episode is an asyncio task, so it has its own value.
         return await episode_or_failure(self.play(task, recording, seed))
 
     def _turns_up_to(self, response: str, rows: list[Row]) -> list[Row]:
-        """Return the rows that lead to a response. A plug-in may also sample others beside it, and score each."""
+        """Return the turns that lead to a response. A plug-in may also sample and score alternatives."""
         if len(rows) < 2:
             return rows
         last = next((row for row in reversed(rows) if self.decode(row) == response), rows[-1])
-        # A later turn has a longer prompt. Of the responses to one prompt, the one that it goes on from is the turn.
+        # Earlier turns have shorter prompts. Of several responses to one prompt, keep the one that `last` extends.
         by_overlap = sorted(
             rows, key=lambda row: common_prefix(np.append(row.prompt_ids, row.output_ids), last.prompt_ids)
         )
@@ -113,10 +131,14 @@ class Environment:
         return self._rewards
 
     def _prompt_for_reward(self, problem: Problem) -> str | Messages:
+        """Return the prompt that the reward is given, which is the one that the policy saw."""
         return templated_prompt(problem, self.config.data)
 
-    def _ending_turn(self, sampling: Sampling) -> Sampling:
-        """Return the sampling for a chat that the environment makes itself, perhaps of a plain prompt."""
+    def _with_end_of_turn(self, sampling: Sampling) -> Sampling:
+        """Add the chat template's end-of-turn token to the stop tokens.
+
+        A task with a plain-text prompt lacks it, but an environment may still build a chat from that prompt.
+        """
         end_of_turn = self._response_reader.end_of_turn
         if end_of_turn is None or end_of_turn in sampling.stop_ids or self.config.rollout.ignore_eos:
             return sampling
@@ -128,6 +150,8 @@ class Environment:
 
 
 class SingleTurn(Environment):
+    """The default environment. It samples once an episode, so the engine can be sized for the longest prompt."""
+
     has_turns = False
 
     def max_length(self, longest_prompt: int) -> int:

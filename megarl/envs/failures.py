@@ -1,8 +1,10 @@
-"""The errors that fail an episode and let the run go on."""
+"""Turns recoverable errors into failed episodes, which are counted and left out of training."""
 
+import math
 import sys
 import traceback
 from collections.abc import Awaitable
+from dataclasses import replace
 
 from megarl.core.errors import ServiceError, ToolError
 from megarl.core.printable import printable
@@ -10,7 +12,7 @@ from megarl.core.records import Episode, Group, Score, Task
 from megarl.core.redaction import redact_secrets
 from megarl.rewards.results import failed_score
 
-# A ToolError that gets this far has no model to be told to.
+# A ToolError is normally shown to the model. One that escapes from the environment fails the episode instead.
 _EPISODE_ERRORS = (ServiceError, ToolError)
 
 
@@ -21,9 +23,22 @@ async def episode_or_failure(play: Awaitable[Episode]) -> Episode:
 
 
 async def groups_or_failure(run: Awaitable[list[Group]], task: Task) -> list[Group]:
-    """Return the task's groups, or one group of failed episodes if a service that the whole task needs is down."""
+    """Return the task's groups, or one group of failed episodes if a service that the whole task needs is down.
+
+    An episode whose reward is NaN or infinite fails too, since it would make its whole group's advantages NaN.
+    """
     result = await _result_or_failed_score(run)
-    return [Group([Episode([], result)] * task.samples, task.problem)] if isinstance(result, Score) else result
+    if isinstance(result, Score):
+        return [Group([Episode([], result)] * task.samples, task.problem)]
+    return [replace(group, episodes=[*map(_fail_unless_finite, group.episodes)]) for group in result]
+
+
+def _fail_unless_finite(episode: Episode) -> Episode:
+    reward = episode.score.reward
+    if reward is None or math.isfinite(reward):
+        return episode
+    cause = f"rollout.environment returned the reward {reward}. Return a finite number, or None to skip the episode"
+    return replace(episode, score=failed_score(cause))
 
 
 async def _result_or_failed_score[T](work: Awaitable[T]) -> T | Score:
@@ -33,5 +48,6 @@ async def _result_or_failed_score[T](work: Awaitable[T]) -> T | Score:
         cause: BaseException = errors
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
-    print(printable(redact_secrets("".join(traceback.format_exception(cause)))), file=sys.stderr)  # To the log.
+    # Standard error is the worker's log file.
+    print(printable(redact_secrets("".join(traceback.format_exception(cause)))), file=sys.stderr)
     return failed_score(str(cause) or type(cause).__name__)

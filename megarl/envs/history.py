@@ -1,4 +1,8 @@
-"""A conversation as token ids. What was sampled stays as it was sampled, and outside text stays text."""
+"""Builds a conversation's token ids turn by turn.
+
+Sampled ids are kept as they are rather than decoded and tokenized again, so each turn's prompt extends the last one and
+the prefix tree computes the history once. Text from tools and users is escaped, so it never becomes a special token.
+"""
 
 from itertools import groupby
 from operator import itemgetter
@@ -15,21 +19,23 @@ from megarl.data.control_tokens import ControlTokens, unescape
 
 
 class ChatFormat:
-    """A tokenizer with its chat template and the tools' schemas."""
+    """Converts between messages, text and token ids, using a tokenizer's chat template and the tools' schemas."""
 
     def __init__(self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]]) -> None:
         self._tokenizer, self._data = tokenizer, config.data
         self.reasoning = reasoning_markers(config.reward, tokenizer)
         self.control_tokens = ControlTokens(tokenizer, self.reasoning)
-        # Not only those marked special: Qwen's <tool_response> and <think> are not.
+        # All added tokens, since Qwen does not mark <tool_response> and <think> as special.
         self._added_ids = frozenset(added_tokens(tokenizer).values())
         special_ids = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.text_stop_ids = frozenset(config.rollout.stop_token_ids) - special_ids  # Such as a closing tag.
+        # Stop tokens that are part of the reply's text, such as a closing tag.
+        self.text_stop_ids = frozenset(config.rollout.stop_token_ids) - special_ids
         without_tools = render_chat([QUESTION], config.data, tokenizer)
         self.takes_tools = render_chat([QUESTION], config.data, tokenizer, schemas) != without_tools
         self._schemas = schemas if self.takes_tools else []
 
     def render(self, messages: Messages) -> str:
+        """Apply the chat template. If it does not support tools, their results become user messages."""
         if not self.takes_tools:
             messages = [
                 {"role": "user", "content": f"<tool_response>\n{m['content']}\n</tool_response>"}
@@ -40,23 +46,29 @@ class ChatFormat:
         return render_chat(messages, self._data, self._tokenizer, self._schemas)
 
     def encode(self, text: str) -> Ints:
+        """Tokenize rendered text, in which an escaped special token is ordinary text."""
         return np.array(self.control_tokens.encode([text])[0], np.int32)
 
     def decode(self, ids: Ints) -> str:
-        """Text in which only the added tokens that were sampled as such will be encoded as such."""
+        """Decode sampled ids, and escape any added token that the policy only spelled out of ordinary tokens."""
         runs = ((is_added, list(run)) for is_added, run in groupby(ids.tolist(), self._added_ids.__contains__))
         texts = ((is_added, self._tokenizer.decode(run, clean_up_tokenization_spaces=False)) for is_added, run in runs)
         return "".join(text if is_added else self.control_tokens.escape_all(text) for is_added, text in texts)
 
 
 class History:
+    """One conversation. `ids`, of shape [tokens], is the prompt of the policy's next turn."""
+
     def __init__(self, chat_format: ChatFormat, opening: Messages) -> None:
         self._format, self._messages = chat_format, chat_format.control_tokens.escape_messages(opening)
         self._text = chat_format.render(self._messages)
         self.ids = chat_format.encode(self._text)
 
     def add_reply(self, row: Row, stop_ids: tuple[int, ...]) -> str:
-        """Returns its text. The end marker is left to the template, which may follow it with more."""
+        """Append a sampled turn, and return its text.
+
+        The end-of-turn token is dropped, because the template adds it again along with whatever follows it.
+        """
         last = int(row.output_ids[-1])
         ids = row.output_ids[:-1] if last in stop_ids and last not in self._format.text_stop_ids else row.output_ids
         text = self._format.decode(ids)
@@ -65,9 +77,13 @@ class History:
         return unescape(text)
 
     def add_observations(self, messages: Messages) -> int:
-        """Returns how many of the ids so far the template rewrote, which the trainer then computes twice."""
+        """Append the environment's messages, and return how many earlier tokens the chat template rewrote.
+
+        Some templates drop earlier reasoning, for example. The trainer cannot share rewritten tokens between turns.
+        """
         escape = self._format.control_tokens.escape_all
-        before, text = self.ids, self._follow_reply([m | {"content": escape(m["content"])} for m in messages])
+        before = self.ids
+        text = self._render_with_observations([m | {"content": escape(m["content"])} for m in messages])
         if text.startswith(self._text):
             self.ids = np.concatenate([before, self._format.encode(text[len(self._text) :])])
         else:
@@ -75,11 +91,11 @@ class History:
         self._text = text
         return len(before) - common_prefix(before, self.ids)
 
-    def _follow_reply(self, observations: Messages) -> str:
+    def _render_with_observations(self, observations: Messages) -> str:
         """Add the observations and render the chat, with the last reply in the form that the template changes least."""
         *earlier, reply = self._messages
         renderings = []
-        for form in self._forms_of(reply):
+        for form in self._reply_forms(reply):
             messages = [*earlier, form, *observations]
             text = self._format.render(messages)
             kept = len(commonprefix([self._text, text]))  # noqa: RUF071 (these are texts, not paths)
@@ -89,8 +105,8 @@ class History:
         _, self._messages, text = max(renderings, key=itemgetter(0))
         return text
 
-    def _forms_of(self, reply: dict[str, Any]) -> Messages:
-        """Return the ways to give a template a reply with reasoning. Some read it from the text, some from a field."""
+    def _reply_forms(self, reply: dict[str, Any]) -> Messages:
+        """Return a reply's equivalent messages. Some templates read reasoning from the text, some from a field."""
         markers = self._format.reasoning
         if markers is None or markers.closing not in reply["content"]:
             return [reply]

@@ -1,4 +1,4 @@
-"""A problem's first prompt as the model and the reward will get it."""
+"""Builds a problem's first prompt as the model and the reward will receive it, for the checks before a run."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,14 +15,16 @@ from megarl.envs.responses import ResponseReader
 from megarl.envs.spec import PromptBuilder
 from megarl.rewards.scorer import Scorer
 
-Prompted = tuple[Problem, Ints]  # A problem, and the ids that were loaded for it.
+Prompted = tuple[Problem, Ints]  # A problem, and the token ids of its prompt as the data loader made them.
 
 
 @dataclass(frozen=True)
 class Preview:
+    """A problem with its first prompt."""
+
     problem: Problem
-    context: RewardContext  # A response to the prompt is scored in it.
-    ids: Ints | None = None  # None where no model is named.
+    context: RewardContext  # What the reward would be given along with a response.
+    ids: Ints | None = None  # The prompt's token ids, or None if there is no tokenizer.
 
 
 def preview_prompts(
@@ -44,7 +46,7 @@ def preview_prompts(
 async def open_dialogue(
     config: Config, tokenizer: Any, scorer: Scorer, context: int
 ) -> AsyncIterator[PromptBuilder | None]:
-    """Give what builds the config's prompts outside a run, or None if its environment is no dialogue."""
+    """Yield the builder of the environment's first prompts, or None if it uses the data's prompts as they are."""
     if builder := environment_spec(config).prompt_builder(tokenizer):
         yield builder
     elif issubclass(kind := environment_class(config.rollout.environment), Dialogue):

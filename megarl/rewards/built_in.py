@@ -19,14 +19,15 @@ from megarl.rewards.final_answers import (
     write_answer,
 )
 from megarl.rewards.gold import ANSWER_KEYS, accepted_answers, is_unknown_dict
+from megarl.rewards.results import Grade
 
-Result = dict[str, float]  # The reward as "score", and numbers to log.
-BuiltInReward = Callable[[Problem, str, RewardContext], float | Result]
+BuiltInReward = Callable[[Problem, str, RewardContext], float | Grade]
 
 MATH_REWARDS = ("math", "math_lenient", "rise")
-# A result has one of these, with the value 1, only where it applies.
+# The flags of a grade. Each is present, with the value 1, only where it applies.
 FLAGS = ("no_answer", "unparsed_answer", "unparsed_gold", "comparison_error")
 
+_RISE_WRONG_ANSWER, _RISE_NO_ANSWER = -0.5, -1.0
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
 
 
@@ -44,30 +45,30 @@ def load_built_in(config: RewardConfig) -> BuiltInReward:
     from megarl.rewards import math_answers  # SymPy takes seconds to import.
 
     math_answers.self_test()
-    return functools.partial(_score_math, config)
+    return functools.partial(_score_rise if config.name == "rise" else _score_math, config)
 
 
 def wrong_answer_reward(config: RewardConfig) -> float:
     """Return what the reward named by `reward.name` gives a wrong answer."""
-    return -0.5 if config.name == "rise" else 0.0
+    return _RISE_WRONG_ANSWER if config.name == "rise" else 0.0
 
 
 def extract_answer(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
     """Return the final answer as the reward reads it, or None if there is none.
 
-    It leaves out the search of running text that `math_lenient` falls back on, which needs SymPy.
+    This omits `math_lenient`'s last resort, a search of the running text, because that needs SymPy.
     """
     if config.name == "rise":
         return last_boxed(response)
     text = answer_part(response, context.reasoning)
     if text is None:
         return None
-    form, is_auto = _form(config, problem, context), config.answer_form == "auto"
     if config.name in ("math", "math_lenient"):
-        answer = marked_answer(text, form or "boxed", accepts_box=is_auto)
+        answer = _marked_math_answer(config, problem, text, context)
         return bare_answer(text) if answer is None else answer
-    span = short_answers.final_answer(text)
-    form = None if form == "tags" else form  # Those rewards read the tags in any case.
+    span, form = short_answers.final_answer(text), _answer_form(config, problem, context)
+    form = None if form == "tags" else form  # `span` is already the content of the tags.
+    is_auto = config.answer_form == "auto"
     if config.name == "choice":
         answer = marked_answer(span, form or "boxed", accepts_box=is_auto)
         if answer is None and is_auto:
@@ -80,7 +81,7 @@ def extract_answer(config: RewardConfig, problem: Problem, response: str, contex
 
 
 def gold_response(config: RewardConfig, problem: Problem, context: RewardContext) -> str:
-    """Return a response that gives the row's own answer in the form that its prompt asks for."""
+    """Return a response with the gold answer in the form that the prompt asks for, to test the reward with."""
     gold = next(iter(accepted_answers(problem.answer)), "")
     gold = last_boxed(gold) or gold.strip()
     if config.name == "choice":
@@ -96,7 +97,12 @@ def gold_response(config: RewardConfig, problem: Problem, context: RewardContext
     return response
 
 
-def _form(config: RewardConfig, problem: Problem, context: RewardContext) -> AnswerForm | None:
+def _marked_math_answer(config: RewardConfig, problem: Problem, text: str, context: RewardContext) -> str | None:
+    form = _answer_form(config, problem, context) or "boxed"
+    return marked_answer(text, form, accepts_box=config.answer_form == "auto")
+
+
+def _answer_form(config: RewardConfig, problem: Problem, context: RewardContext) -> AnswerForm | None:
     return _asked_form(problem, context) if config.answer_form == "auto" else config.answer_form
 
 
@@ -104,7 +110,7 @@ def _asked_form(problem: Problem, context: RewardContext) -> AnswerForm | None:
     return asked_form(problem.prompt if context.prompt is None else context.prompt)
 
 
-def _truths(problem: Problem) -> list[str]:
+def _gold_answers(problem: Problem) -> list[str]:
     if is_unknown_dict(problem.answer):
         raise ValueError(
             f"the gold answer is a dict with none of the keys {', '.join(ANSWER_KEYS)}. "
@@ -115,23 +121,28 @@ def _truths(problem: Problem) -> list[str]:
 
 def _score_words(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> float:
     compare = short_answers.f1 if config.name == "f1" else short_answers.exact_match
-    return compare(extract_answer(config, problem, response, context) or "", _truths(problem))
+    return compare(extract_answer(config, problem, response, context) or "", _gold_answers(problem))
 
 
-def _score_choice(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Result:
+def _score_choice(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
     right = choice.gold_letters(problem, config.choice_gold)
     letter = extract_answer(config, problem, response, context)
     return {"score": 0.0, "no_answer": 1.0} if letter is None else {"score": float(letter in right)}
 
 
-def _score_math(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Result:
+def _score_math(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
     from megarl.rewards import math_answers
 
-    truths = _truths(problem)
-    if config.name == "rise":
-        return math_answers.grade_rise(response, truths)
-    text = answer_part(response, context.reasoning) or ""
-    answer = marked_answer(text, _form(config, problem, context) or "boxed", accepts_box=config.answer_form == "auto")
-    if answer is not None:
-        return math_answers.grade(answer, truths)
-    return math_answers.grade_unmarked(text, truths, is_lenient=config.name == "math_lenient")
+    golds, text = _gold_answers(problem), answer_part(response, context.reasoning) or ""
+    if (answer := _marked_math_answer(config, problem, text, context)) is not None:
+        return math_answers.grade(answer, golds)
+    return math_answers.grade_unmarked(text, golds, is_lenient=config.name == "math_lenient")
+
+
+def _score_rise(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
+    """Score 1 for a right last box, -0.5 for a wrong one and -1 for none, as the RISE paper does."""
+    from megarl.rewards import math_answers
+
+    answer = extract_answer(config, problem, response, context)
+    grade = math_answers.grade(answer, _gold_answers(problem), math_answers.TOLERANT)
+    return grade | {"score": _RISE_NO_ANSWER if answer is None else grade["score"] or _RISE_WRONG_ANSWER}

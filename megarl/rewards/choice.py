@@ -1,4 +1,4 @@
-"""The `choice` reward: which option of a multiple-choice question a response picks, and which one is right."""
+"""Finds which option of a multiple-choice question a response picks, and which option is right."""
 
 import re
 import string
@@ -32,7 +32,7 @@ _STATEMENT = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _OPTION_LINE = re.compile(r"^[^\w\n]*([A-Z])(?:[).:]|[^\w\n]*$)", re.MULTILINE)
-_DOUBT = re.compile(r"^(?:or|and) |\b(?:or|and) \(?[A-Za-z]\)?\.?$|^is (?:not|wrong|incorrect|false)\b", re.IGNORECASE)
+_HEDGE = re.compile(r"^(?:or|and) |\b(?:or|and) \(?[A-Za-z]\)?\.?$|^is (?:not|wrong|incorrect|false)\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[\w)\]])\. (?=[A-Z][a-z]|[AI] [a-z])(?!Or\b|Maybe\b|Perhaps\b)")
 _LETTERS_WITHOUT_OPTIONS = "ABCDEFGHIJ"
 
@@ -42,7 +42,7 @@ def stated_answer(text: str) -> str:
     if statements := _STATEMENT.findall(text):
         return str(statements[-1])
     first = text.strip().partition("\n\n")[0]
-    return "" if len(set(_OPTION_LINE.findall(text))) > 1 else first  # Going through the options picks none.
+    return "" if len(set(_OPTION_LINE.findall(text))) > 1 else first  # A list of the options is not an answer.
 
 
 def read_options(extra_info: dict[str, Any] | None) -> tuple[Options, Options]:
@@ -71,16 +71,16 @@ def chosen_letter(answer: str, options: Options) -> str | None:
         letter = match["letter"].upper()
         if letter in options or not options:
             return letter
-    if by_text := _with_text(answer, options):
+    if by_text := _options_with_text(answer, options):
         return by_text[0]
     if not (match := _LETTER_AND_TEXT.fullmatch(answer)):
         return None
     letter = (match["bracketed"] or match["punctuated"] or match["plain"]).upper()
-    named = _with_text(_SENTENCE_END.split(match["text"])[0], options)
+    named = _options_with_text(_SENTENCE_END.split(match["text"])[0], options)
     if named:
         return letter if letter in named else None
     sentence = _SENTENCE_END.split(answer)[0]
-    if _DOUBT.search(match["text"].strip("()")):
+    if _HEDGE.search(match["text"].strip("()")):
         return None
     mentioned = {mention.upper() for mention in _MENTION.findall(sentence)} & set(options or _LETTERS_WITHOUT_OPTIONS)
     return letter if mentioned <= {letter} else None
@@ -98,7 +98,8 @@ def gold_letters(problem: Problem, kind: str) -> set[str]:
 
 
 def _gold_letters(gold: str, options: Options, labels: Options, kind: str, is_index: bool) -> list[str]:
-    by_text = _with_text(_clean(gold), options)
+    """Return the options that one gold answer names, as a letter, a label, an index or an option's text."""
+    by_text = _options_with_text(_clean(gold), options)
     is_number = re.fullmatch(r"\d+(?:\.0)?", gold) is not None
     if kind == "text":
         letters = by_text
@@ -127,6 +128,7 @@ def _gold_letters(gold: str, options: Options, labels: Options, kind: str, is_in
 
 
 def _has_text_list(extra_info: dict[str, Any] | None) -> bool:
+    """Return whether the row has its options as a list of strings."""
     lists = [value for key, value in (extra_info or {}).items() if str(key).lower() in CHOICE_FIELDS]
     return any(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists)
 
@@ -145,10 +147,11 @@ def _option_columns(fields: dict[str, Any]) -> list[Any]:
 
 
 def _without_own_letter(text: str, letter: str) -> str:
+    """Remove a prefix such as "B. " or "(B)" from the text of option B."""
     return re.sub(rf"^\(?{letter}(?:\)|[.:] )\s*", "", _clean(text))
 
 
-def _with_text(text: str, options: Options) -> list[str]:
+def _options_with_text(text: str, options: Options) -> list[str]:
     """Return the options that have this text. Case counts only where it tells options apart, as with Co and CO."""
     wanted = text.rstrip(".").replace(" ", "")
     texts = {letter: option.rstrip(".").replace(" ", "") for letter, option in options.items()}

@@ -1,4 +1,4 @@
-"""Loading a user's reward function, and calling it in the form that its signature asks for."""
+"""Loads a user's reward function, and adapts it to one interface whether it was written for verl or TRL."""
 
 import contextlib
 import functools
@@ -28,12 +28,12 @@ _BATCH_NAMES = ("prompts", "data_sources", "solution_strs", "ground_truths", "re
 
 
 def load_reward_file(setting: str, location: str, name: str, kwargs: dict[str, Any]) -> Reward:
-    """Return the file's function as a reward. Raise UserError if its signature fits no form."""
+    """Load the function `name` from a file or module. Raise UserError, naming `setting`, if it cannot be used."""
     module = load_module(setting, location)
     if name in ("reward_func", "ver_reward_func") and not hasattr(module, name) and hasattr(module, "compute_score"):
         name = "compute_score"  # What verl's files call it.
     function = find_callable(setting, module, name)
-    function = getattr(function, "_function", function)  # Inside @ray.remote; this process is the remote one.
+    function = getattr(function, "_function", function)  # Unwrap @ray.remote: this is already a separate process.
     try:
         return _as_reward(function, kwargs)
     except (TypeError, ValueError) as error:
@@ -41,6 +41,7 @@ def load_reward_file(setting: str, location: str, name: str, kwargs: dict[str, A
 
 
 def _as_reward(function: Callable[..., Any], kwargs: dict[str, Any]) -> Reward:
+    """Choose a calling convention from the signature. Raise TypeError with the reason if none fits."""
     signature = inspect.signature(function)
     signature.bind_partial(**kwargs)
     configured = functools.partial(function, **kwargs)
@@ -69,7 +70,7 @@ def _as_reward(function: Callable[..., Any], kwargs: dict[str, Any]) -> Reward:
 
 
 def _positional_keywords(parameters: dict[str, Parameter]) -> tuple[str, ...]:
-    """Return the values that go to the leading parameters by position, because these have names of their own."""
+    """Return which of verl's values to pass by position, to leading parameters that do not use verl's names."""
     unfilled = [
         name
         for name, parameter in parameters.items()
@@ -91,6 +92,7 @@ def _positional_keywords(parameters: dict[str, Parameter]) -> tuple[str, ...]:
 
 
 def _suggests_another_value(name: str, keyword: str) -> bool:
+    """Return whether a parameter's name shows that it expects something other than the value `keyword`."""
     if name in (*_KEYWORDS, *_PROMPT_NAMES, *_BATCH_NAMES):
         return True
     if keyword == "ground_truth":

@@ -1,4 +1,4 @@
-"""Where a response's final answer stands: after its reasoning, and in the form that the prompt asks for."""
+"""Extracts a response's final answer: after its reasoning, and in the form that the prompt asks for."""
 
 import re
 from typing import Literal
@@ -28,7 +28,7 @@ _CONTROL_TOKEN = re.compile(r"<\|\w+\|>|</s>|</answer>|I hope it is correct")
 _PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 _NUMBER_AND_WORDS = re.compile(r"\W*\d[\d,]*(?:\.\d+)? \D+")
 _ENDS_IN_BOX_AND_OR = re.compile(r"\}(?:[\s$,]|\\[()\[\], ]|\\quad|\\text\{)*or(?:[\s$}]|\\[()\[\], ]|\\quad)*\Z")
-_LONGEST_GAP = 60  # Between two boxes that "or" joins.
+_LONGEST_GAP = 60  # Characters between two boxes that "or" joins.
 
 
 def answer_part(response: str, reasoning: ReasoningMarkers | None) -> str | None:
@@ -42,7 +42,7 @@ def answer_part(response: str, reasoning: ReasoningMarkers | None) -> str | None
 
 
 def asked_form(prompt: str | Messages) -> AnswerForm | None:
-    """Return the form in which the prompt asks for the answer, or None if it names none. A box comes first."""
+    """Return the form in which the prompt asks for the answer, or None if it names none. A box has priority."""
     text = prompt_text(prompt)
     if _ASKS_FOR_BOX.search(text):
         return "boxed"
@@ -72,7 +72,7 @@ def write_answer(answer: str, form: AnswerForm) -> str:
 
 
 def marked_answer(text: str, form: AnswerForm, accepts_box: bool) -> str | None:
-    """Return the last answer in that form. With `accepts_box`, a box serves where the form holds no answer."""
+    """Return the last answer in that form. With `accepts_box`, fall back on a box if that form is missing."""
     if form == "boxed":
         return _boxed_answer(text)
     line = _tagged_answer(text) if form == "tags" else _line_after(_MARKERS[form], text)
@@ -101,7 +101,7 @@ def _boxed_answer(text: str) -> str | None:
 
 
 def answer_span(text: str) -> str | None:
-    """Return what the last pair of `<answer>` tags holds."""
+    """Return the content of the last pair of `<answer>` tags, or None if there is none."""
     before, closing, _ = text.rpartition("</answer>")
     _, opening, span = before.rpartition("<answer>")
     return span.strip() if closing and opening else None

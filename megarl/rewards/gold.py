@@ -1,4 +1,4 @@
-"""Gold answers: the accepted ones that a row holds, and those that can be read in two ways."""
+"""Reads a problem's gold answer as a list of accepted answers, and detects ambiguous ones."""
 
 import re
 import unicodedata
@@ -25,12 +25,12 @@ def accepted_answers(ground_truth: Any) -> list[str]:
 
 
 def is_unknown_dict(ground_truth: Any) -> bool:
-    """Say whether the gold answer is a dict in which no known key holds the accepted answers."""
+    """Return whether the gold answer is a dict in which no known key holds the accepted answers."""
     return isinstance(ground_truth, dict) and not any(key in ground_truth for key in ANSWER_KEYS)
 
 
 def is_ambiguous(ground_truth: Any) -> bool:
-    """Say whether a gold answer such as `4,5` could be a decimal as well as a list of two numbers."""
+    """Return whether a gold answer such as `4,5` could be a decimal as well as a list of two numbers."""
     texts = [unicodedata.normalize("NFKC", answer).strip(" $") for answer in accepted_answers(ground_truth)]
     return any(_ONE_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts)
 

@@ -1,4 +1,4 @@
-"""A language model as the reward. If it gives no verdict, the episode fails; it never scores 0 for that."""
+"""An LLM judge as the reward. If it gives no verdict, the episode fails rather than scoring 0."""
 
 import json
 
@@ -6,7 +6,7 @@ from megarl.config.schema import RewardConfig
 from megarl.core.errors import ServiceError, UserError
 from megarl.core.records import Problem, RewardContext, Score
 from megarl.core.web.chat import ChatService, Completion
-from megarl.core.web.client import Limits, probe
+from megarl.core.web.client import RequestLimits, probe
 from megarl.rewards.built_in import extract_answer
 from megarl.rewards.gold import accepted_answers
 from megarl.rewards.verdicts import read_verdict
@@ -27,6 +27,7 @@ _KNOWN_VERDICTS = {"Mercury": True, "Neptune": False}
 
 
 def judge_prompt(problem: Problem, prediction: str) -> str:
+    """Return the prompt that asks the judge whether the prediction matches one of the gold answers."""
     case = {
         "question": problem.question,
         "references": accepted_answers(problem.answer),
@@ -37,11 +38,13 @@ def judge_prompt(problem: Problem, prediction: str) -> str:
 
 
 class Judge:
-    def __init__(self, config: RewardConfig, processes: int) -> None:
-        """`processes` share the rate limit."""
+    """A Scorer that asks a model behind an OpenAI-compatible endpoint whether each final answer is correct."""
+
+    def __init__(self, config: RewardConfig, servers: int) -> None:
+        """Take an equal share of `reward.judge_per_second`, since each of the run's `servers` has its own Judge."""
         assert config.judge_url
-        rate = config.judge_per_second / processes
-        limits = Limits(config.judge_seconds, config.judge_attempts, config.judge_backoff_seconds, rate)
+        rate = config.judge_per_second / servers
+        limits = RequestLimits(config.judge_seconds, config.judge_attempts, config.judge_backoff_seconds, rate)
         fields = {"model": config.judge_model or "default", "temperature": 0, "max_tokens": config.judge_max_tokens}
         self._service = ChatService(
             "The judge",

@@ -1,6 +1,7 @@
-"""The built-in maths rewards.
+"""Grades a mathematical answer against the gold answers. Importing this module imports SymPy.
 
-Nothing here has a time limit: math-verify's are alarms, which fail outside a main thread. The pool kills a slow worker.
+Nothing here has a timeout, because math-verify's use SIGALRM, which works only on a main thread. Instead, the reward
+pool kills a process that takes too long.
 """
 
 import dataclasses
@@ -8,26 +9,22 @@ import logging
 import re
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
 
 import math_verify
 
 from megarl.core.errors import RunError
-from megarl.core.records import ReasoningMarkers
 from megarl.data.boxed import last_boxed
-from megarl.rewards.final_answers import answer_part, bare_answer, marked_answer
-from megarl.rewards.gold import accepted_answers
+from megarl.rewards.final_answers import bare_answer
 from megarl.rewards.math.equivalence import Comparison, is_parsed
 from megarl.rewards.math.notation import has_letter_e, keep_letter_e
 from megarl.rewards.math.structure import read_answer
+from megarl.rewards.results import Grade
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time limits are off.
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its timeouts are off.
 logger = logging.getLogger(__name__)
 
-Result = dict[str, float]  # The reward as "score", and a 1 for each of built_in.FLAGS that applies.
-
 _EXACT = Comparison()
-_RISE = Comparison(tolerance=Fraction(1, 10_000), ignores_case=True)
+TOLERANT = Comparison(tolerance=Fraction(1, 10_000), ignores_case=True)  # The rules of `reward.name=rise`.
 _E_NOTATION = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b")
 _KEEPING_UNITS = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
 _SEARCH = (
@@ -36,9 +33,9 @@ _SEARCH = (
 )
 
 
-def grade(answer: str | None, truths: list[str], comparison: Comparison = _EXACT) -> Result:
-    """Score a final answer 1 if it equals one of the truths and otherwise 0, and flag whatever was not understood."""
-    golds = [read_answer(last_boxed(truth) or truth) for truth in truths]
+def grade(answer: str | None, gold_answers: list[str], comparison: Comparison = _EXACT) -> Grade:
+    """Score a final answer 1 if it equals a gold answer and otherwise 0, and flag whatever could not be parsed."""
+    golds = [read_answer(last_boxed(gold) or gold) for gold in gold_answers]
     result = {"score": 0.0}
     if not golds or not all(map(is_parsed, golds)):
         result["unparsed_gold"] = 1.0
@@ -49,51 +46,23 @@ def grade(answer: str | None, truths: list[str], comparison: Comparison = _EXACT
         result["score"] = float(any(comparison.same(gold, given) for gold in golds))
         if not result["score"] and not is_parsed(given):
             result["unparsed_answer"] = 1.0
-    except Exception as error:  # SymPy raises many kinds. Failing the episode would spare nonsense its 0.
-        logger.warning("Could not compare %.200r with %.200r: %.200r", answer, truths, error)
+    except Exception as error:  # SymPy raises many types. Nonsense should score 0, not drop out of its group.
+        logger.warning("Could not compare %.200r with %.200r: %.200r", answer, gold_answers, error)
         result["comparison_error"] = 1.0
     return result
 
 
-def grade_unmarked(text: str, truths: list[str], is_lenient: bool) -> Result:
-    """Score a text that marks no final answer. It may be nothing but an answer, and a lenient reward searches it."""
-    is_truth = text.strip() in (truth.strip() for truth in truths)
-    result = grade(text if is_truth else bare_answer(text), truths)
-    return grade(_search(text), truths) if is_lenient and not result["score"] else result
-
-
-def grade_rise(response: str, truths: list[str]) -> Result:
-    """Score 1 for a right last box, -0.5 for a wrong one and -1 for none, anywhere in the response."""
-    answer = last_boxed(response)
-    result = grade(answer, truths, _RISE)
-    return result | {"score": -1.0 if answer is None else result["score"] or -0.5}
-
-
-def math_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """Score a boxed answer as `math` does, with the arguments of a reward file's function."""
-    return _boxed_reward(solution_str, ground_truth, is_lenient=False)
-
-
-def math_lenient_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """Score as `math_lenient` does, with the arguments of a reward file's function."""
-    return _boxed_reward(solution_str, ground_truth, is_lenient=True)
-
-
-def rise_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """Score as `rise` does, with the arguments of a reward file's function."""
-    return grade_rise(solution_str, accepted_answers(ground_truth))["score"]
+def grade_unmarked(text: str, gold_answers: list[str], is_lenient: bool) -> Grade:
+    """Score a text that marks no final answer. It counts if it is only an answer or, if lenient, contains one."""
+    is_gold = text.strip() in (gold.strip() for gold in gold_answers)
+    result = grade(text if is_gold else bare_answer(text), gold_answers)
+    return grade(_search(text), gold_answers) if is_lenient and not result["score"] else result
 
 
 def self_test() -> None:
-    """With the wrong antlr4 runtime LaTeX fails to parse, and right answers would score 0."""
+    """Raise RunError if LaTeX cannot be parsed, as with the wrong antlr4 runtime. Right answers would score 0."""
     if not grade("\\frac{\\sqrt{8}}{4}", ["\\frac{1}{\\sqrt{2}}"])["score"]:
         raise RunError("math-verify cannot parse LaTeX here. Install math-verify[antlr4_11_0].")
-
-
-def _boxed_reward(response: str, ground_truth: Any, is_lenient: bool) -> float:
-    text, truths = answer_part(response, ReasoningMarkers()) or "", accepted_answers(ground_truth)
-    answer = marked_answer(text, "boxed", accepts_box=True)
-    return (grade_unmarked(text, truths, is_lenient) if answer is None else grade(answer, truths))["score"]
 
 
 def _search(text: str) -> str | None:

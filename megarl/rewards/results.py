@@ -1,4 +1,4 @@
-"""Turning what a reward function returns, or raises, into a score."""
+"""Converts what a reward function returns, or raises, into a Score."""
 
 import math
 import sys
@@ -12,13 +12,15 @@ import numpy as np
 from megarl.core.records import Score
 from megarl.core.redaction import redact_secrets
 
+Grade = dict[str, float]  # What a built-in reward returns: the reward under "score", and flags to log.
+
 _ERROR_CHARACTERS = 300
 _VERDICT_WORDS = ("true", "false", "yes", "no", "correct", "incorrect", "right", "wrong")
 
 
 @dataclass
-class Result:
-    """What a reward function gave, before any of it is checked."""
+class RawResult:
+    """What a reward function returned, split into its parts but not yet validated."""
 
     reward: Any
     logged: dict[str, Any]
@@ -26,8 +28,8 @@ class Result:
 
 
 def as_score(returned: Any, correct_at: float) -> Score:
-    """Raise if `returned` holds no finite reward."""
-    result = _as_result(returned)
+    """Convert a reward function's return value, and raise an exception if it holds no finite reward."""
+    result = _as_raw_result(returned)
     if result.reward is None:
         raise ValueError("the reward is None")
     reward = float(result.reward)
@@ -48,23 +50,24 @@ def report_exception(error: BaseException) -> Score:
     return failed_score(f"{type(error).__name__}: {error}")
 
 
-def _as_result(returned: Any) -> Result:
-    if isinstance(returned, Result):
+def _as_raw_result(returned: Any) -> RawResult:
+    if isinstance(returned, RawResult):
         return returned
     if isinstance(returned, tuple) and returned:  # Some of verl's scorers return the reward, and then details.
         returned = returned[0]
     if not isinstance(returned, dict):
-        return Result(returned, {})
+        return RawResult(returned, {})
     if "score" not in returned:
         raise ValueError(f"the reward's dict has no `score`, only {list(returned)}")
     logged = {name: value for name, value in returned.items() if name not in ("score", "correct")}
-    return Result(returned["score"], logged, _is_correct(returned))
+    return RawResult(returned["score"], logged, _is_correct(returned))
 
 
 def _is_correct(returned: dict[str, Any]) -> bool | None:
+    """Return whether the dict marks the response as correct, or None if it does not say."""
     if "correct" in returned:
         correct = returned["correct"]
-        if isinstance(correct, str) and correct.strip().lower() in _VERDICT_WORDS:  # All of them are true to Python.
+        if isinstance(correct, str) and correct.strip().lower() in _VERDICT_WORDS:  # bool("False") is True.
             raise TypeError(f"`correct` must be True or False, not the text {correct!r}")
         return bool(correct)
     # `acc` is also used for the share of tests that passed. Text, a list or a percentage there decides nothing.

@@ -1,12 +1,10 @@
-"""Rewards for answers of a few words, compared as question-answering benchmarks do, but with numbers kept whole."""
+"""Exact match and F1 for short answers. Text is normalised as in SQuAD, except that numbers are kept intact."""
 
 import re
 import unicodedata
 from collections import Counter
-from typing import Any
 
 from megarl.rewards.final_answers import answer_span
-from megarl.rewards.gold import accepted_answers
 
 _ARTICLES = ("a", "an", "the")
 _DASHES = str.maketrans(dict.fromkeys("\u2010\u2012\u2013\u2014\u2212", "-") | {"\u2044": "/"})
@@ -23,7 +21,7 @@ _ZERO_DECIMALS = re.compile(r"^(-?\d+)\.0{1,2}$")
 
 
 def final_answer(text: str) -> str:
-    """The last `<answer>` span or, without one, the whole text."""
+    """Return the last `<answer>` span or, without one, the whole text."""
     span = answer_span(text)
     return text.strip() if span is None else span
 
@@ -41,26 +39,16 @@ def words(text: str) -> list[str]:
     return [word for word in bare if word not in _ARTICLES] or bare or folded.split()
 
 
-def exact_match(answer: str, truths: list[str]) -> float:
-    """Return 1 if the answer has the same words as one of the truths, and otherwise 0."""
-    return float(words(answer) in map(words, truths))
+def exact_match(answer: str, golds: list[str]) -> float:
+    """Return 1 if the answer has the same words as a gold answer, and otherwise 0."""
+    return float(words(answer) in map(words, golds))
 
 
-def f1(answer: str, truths: list[str]) -> float:
-    """Return the best F1 score of the answer's words against those of a truth."""
+def f1(answer: str, golds: list[str]) -> float:
+    """Return the best F1 score of the answer's words against those of any gold answer."""
     predicted = Counter(words(answer))
-    counts = [Counter(words(truth)) for truth in truths]
-    return max((2 * (predicted & truth).total() / (predicted + truth).total() for truth in counts), default=0.0)
-
-
-def exact_match_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """Score the `<answer>` span by `exact_match`, with the arguments of a reward file's function."""
-    return exact_match(final_answer(solution_str), accepted_answers(ground_truth))
-
-
-def f1_reward(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """Score the `<answer>` span by `f1`, with the arguments of a reward file's function."""
-    return f1(final_answer(solution_str), accepted_answers(ground_truth))
+    counts = [Counter(words(gold)) for gold in golds]
+    return max((2 * (predicted & gold).total() / (predicted + gold).total() for gold in counts), default=0.0)
 
 
 def _without_punctuation(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Reward functions written for TRL, which take lists and return a list. Each response is a batch of one."""
+"""Calls reward functions written for TRL, which take lists and return a list. Each response is a batch of one."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable
@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any
 
 from megarl.core.records import Problem, RewardContext
-from megarl.rewards.results import Result
+from megarl.rewards.results import RawResult
 
 _TRAINER_ARGUMENTS = ("trainer_state", "environments")
 
@@ -30,11 +30,12 @@ class TrlReward:
     def __call__(self, problem: Problem, response: str, context: RewardContext) -> Any:
         logged: dict[str, Any] = {}
         offered = {name: [value] for name, value in _columns(problem).items()}
-        arguments = self._select({**offered, **_episode(problem, response, context), **_loggers(logged)})
+        arguments = self._select(offered | _episode_arguments(problem, response, context) | _loggers(logged))
         rewards = self._function(**arguments)
         return _await_result(rewards, logged) if inspect.isawaitable(rewards) else _result(rewards, logged)
 
     def _select(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Return the offered arguments that the function accepts. Raise LookupError if it needs another."""
         arguments = {}
         if self._takes_any_keyword:
             arguments = {name: value for name, value in offered.items() if name not in self._already_given}
@@ -47,7 +48,7 @@ class TrlReward:
 
 
 def _columns(problem: Problem) -> dict[str, Any]:
-    """Return the row as its file has it, with verl's names for whatever it does not name itself."""
+    """Return the problem's columns as its data file has them, along with verl's standard names."""
     columns = {"data_source": problem.source, "ground_truth": problem.answer, "extra_info": problem.extra_info}
     if problem.solution is not None:
         columns["solution"] = problem.solution
@@ -60,13 +61,14 @@ def _columns(problem: Problem) -> dict[str, Any]:
 
 
 def _with_nested(container: Any, keys: list[str], value: Any) -> Any:
+    """Return a copy of the nested dict with `value` at the path `keys`."""
     if not keys:
         return value
     others = container if isinstance(container, dict) else {}
     return {**others, keys[0]: _with_nested(others.get(keys[0]), keys[1:], value)}
 
 
-def _episode(problem: Problem, response: str, context: RewardContext) -> dict[str, Any]:
+def _episode_arguments(problem: Problem, response: str, context: RewardContext) -> dict[str, Any]:
     prompt = problem.prompt if context.prompt is None else context.prompt
     completion = response if isinstance(prompt, str) else [{"role": "assistant", "content": response}]
     arguments = {"prompts": [prompt], "completions": [completion]}
@@ -76,6 +78,8 @@ def _episode(problem: Problem, response: str, context: RewardContext) -> dict[st
 
 
 def _loggers(logged: dict[str, Any]) -> dict[str, Callable[..., None]]:
+    """Return TRL's two logging callbacks, which both write to `logged`."""
+
     def log_metric(name: str, value: Any) -> None:
         logged[name] = value
 
@@ -85,14 +89,14 @@ def _loggers(logged: dict[str, Any]) -> dict[str, Callable[..., None]]:
     return {"log_metric": log_metric, "log_extra": log_extra}
 
 
-async def _await_result(rewards: Awaitable[Any], logged: dict[str, Any]) -> Result:
+async def _await_result(rewards: Awaitable[Any], logged: dict[str, Any]) -> RawResult:
     return _result(await rewards, logged)
 
 
-def _result(rewards: Any, logged: dict[str, Any]) -> Result:
+def _result(rewards: Any, logged: dict[str, Any]) -> RawResult:
     if isinstance(rewards, str | dict) or not isinstance(rewards, Iterable):
         raise TypeError(f"a TRL reward returns a list with a number for each completion, not {rewards!r}")
     rewards = list(rewards)
     if len(rewards) != 1:
         raise ValueError(f"the reward returned {len(rewards)} numbers for one completion")
-    return Result(rewards[0], logged=logged)
+    return RawResult(rewards[0], logged=logged)

@@ -1,4 +1,4 @@
-"""Reading a judge's reply. Where it could mean either thing, it has no verdict."""
+"""Parses the verdict in a judge's reply. An ambiguous reply has none."""
 
 import re
 
@@ -10,7 +10,7 @@ _ASKED_WORD = r"(?P<word>correct|incorrect)"
 _ANY_WORD = r"(?P<word>correct|incorrect|yes|no)"
 _SUBJECT = r"(?:the (?:prediction|predicted answer|answer)|it|this|that|they)"
 _STATEMENT = rf"(?:{_SUBJECT} (?:is|are) )?(?P<negation>not )?(?P<word>correct|incorrect|equivalent|wrong)"
-# A verdict must stand alone, since "Correct answer: Lisbon" and "No doubt" are none.
+# A verdict must stand alone, since "Correct answer: Lisbon" and "No doubt" are not verdicts.
 _CLAUSE_END = r"\s*?(?:$|[\n.,;!]|[-\u2013\u2014] |\(| because\b)"
 
 _OPENINGS = [
@@ -25,7 +25,7 @@ _OPENING_OF_CUT_OFF = re.compile(rf"\W*{_LABEL}{_ASKED_WORD} *(?:$|[\n.])")
 
 
 def read_verdict(reply: str, is_cut_off: bool = False) -> bool | None:
-    """Return the verdict that opens or closes a reply without reasoning, or None if there is none or the two differ."""
+    """Return the verdict at the start or the end of a reply, or None if there is none or the two differ."""
     text = _DECORATION.sub("", reply.lower().replace("\u2019", "'").replace("n't", " not"))
     if is_cut_off:
         matches = [_OPENING_OF_CUT_OFF.match(text)]

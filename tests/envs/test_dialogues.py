@@ -1,4 +1,4 @@
-"""Turns as exact tokens, and tools made from functions."""
+"""Dialogues keep each turn's exact tokens, and survive whatever a tool does."""
 
 import json
 import random
@@ -10,7 +10,6 @@ import pytest
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.core.prefixes import common_prefix
-from megarl.envs.agent.tool_calls import ToolCall, parse_tool_call
 from megarl.envs.agent.tools import Tool
 from megarl.envs.history import ChatFormat
 from megarl.trainer.batching.tree import build_tree
@@ -43,6 +42,8 @@ def leak() -> str:
 def slow() -> str:
     time.sleep(2)
 """
+
+
 TURNS = [
     "<think>hm</think>" + call("echo", text="one"),
     "Next." + call("echo", text="two") + " done",
@@ -158,34 +159,6 @@ def test_mistakes_become_text_without_keys_and_the_last_call_is_not_run(settings
     assert [episode.counts[name] for name in ("turns", "calls", "valid_calls", "tool_errors")] == [5, 4, 2, 4]
     logged = capfd.readouterr().err
     assert "OSError" in logged and KEYS["JUDGE_API_KEY"] not in logged
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (call("a", x=1) + call("b", y="}"), ToolCall("b", {"y": "}"})),
-        ('<tool_call> {"name": "a"} and <tool_call>{"name": "b"}', ToolCall("a", {})),
-        ('<tool_call>{"name": "a", "arguments": "{\\"x\\": 1}"}</tool_call>', ToolCall("a", {"x": 1})),
-        ('<tool_call>{"function": {"name": "a", "arguments": {"x": 1}}}</tool_call>', ToolCall("a", {"x": 1})),
-        ('<tool_call>{"name": "a", "arguments": {"x": 1}</tool_call>', None),
-        ('<tool_call>{"name": "a", "argu', None),
-        ('{"name": "a"} <answer>b</answer>', None),
-        ("<tool_call>[1]</tool_call>", None),
-        ("<tool_call>" + '{"a":' * 100_000, None),
-    ],
-    ids=range(9),
-)
-def test_finding_the_call(text, expected):
-    assert parse_tool_call(text) == expected
-
-
-def test_a_call_is_found_after_any_noise_and_no_noise_raises():
-    rng, pieces = random.Random(0), ["<tool_call>", "</tool_call>", "{", "}", '"', '"name"', ":", "[", "\\", "1", " "]
-    for _ in range(2000):
-        noise = "".join(rng.choices(pieces, k=rng.randrange(12)))
-        parse_tool_call(noise)
-        value = noise.replace("<", "")
-        assert parse_tool_call(noise + call("f", x=value)) == ToolCall("f", {"x": value})
 
 
 def test_a_tool_without_types_is_refused():

@@ -13,7 +13,7 @@ from megarl.core.records import Problem, Row, Sampling, Score, Task
 from megarl.envs.registry import environment_spec
 from megarl.envs.rise.environment import Rise
 from megarl.envs.rise.templates import TEMPLATES
-from megarl.rewards.math_answers import rise_reward
+from tests.support.rewards import built_in_reward
 from tests.support.tiny import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -39,7 +39,7 @@ class Scripted:
         self.contexts.append(context)
         if response == "crash":
             return Score(None, status="error")
-        return Score(0.3 if response == "odd" else rise_reward(response, problem.answer))
+        return Score(0.3 if response == "odd" else built_in_reward("rise", response, problem.answer))
 
 
 def play(solutions=SOLUTIONS, index=0, is_training=True, limit=None, seed=0, **rise):

@@ -15,7 +15,9 @@ from megarl.rewards.built_in import extract_answer, gold_response, load_built_in
 from megarl.rewards.final_answers import asked_form
 from megarl.rewards.gold import is_ambiguous
 from megarl.rewards.math import symbolic
+from megarl.rewards.short_answers import final_answer
 from tests.support.commands import megarl
+from tests.support.rewards import built_in_reward
 from tests.support.tiny import read_jsonl, write_jsonl
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -57,10 +59,11 @@ def test_percentages_work_beside_a_reward_file_that_uses_sympys_parser(tmp_path)
     (tmp_path / "reward.py").write_text(
         "from sympy import simplify\n"
         "from sympy.parsing.latex import parse_latex\n"
-        "from megarl.rewards.math_answers import math_reward\n"
+        "from megarl.data.boxed import last_boxed\n"
+        "from megarl.rewards.math_answers import grade\n"
         "def reward_func(solution_str, ground_truth, **_):\n"
         "    if '%' in solution_str:\n"
-        "        return math_reward(solution_str, ground_truth)\n"
+        "        return grade(last_boxed(solution_str), [ground_truth])\n"
         "    return float(simplify(parse_latex(solution_str) - parse_latex(ground_truth)) == 0)\n"
     )
     responses = ["\\frac{\\sqrt{4}}{8}", "\\frac{1}{5}", "\\boxed{25\\%}", "\\boxed{5\\% \\cdot 5}", "\\boxed{26\\%}"]
@@ -112,12 +115,12 @@ def test_the_form_that_a_prompt_asks_for(prompt, form):
         ("<think>#### 72</think> I give up.", 0),
     ],
 )
-def test_hashes(response, want):
+def test_an_answer_after_hashes_is_read(response, want):
     assert score(response, "72", HASHES) == want
     assert score(response, "72", context=RewardContext(prompt=HASHES)) == want
 
 
-def test_the_other_forms():
+def test_an_answer_in_each_other_form_is_read():
     assert score("Sum.\n**Answer:** $\\frac{1}{2}$.", "0.5", LINE) == score("ANSWER: 2**3", "8", LINE) == 1
     assert score("Answer: 3\nNo, wait.\nAnswer: 4", "3", LINE) == score("Sum.\nAnswer: 3", "3") == 0
     assert score("Sum.\n#### 3", "3", "Use \\boxed{}.") == score("So <answer>3</answer>", "3", "Use \\boxed{}.") == 0
@@ -314,3 +317,19 @@ def test_agreement_with_published_labels_of_unboxed_and_reasoning_responses(samp
         for response, reward in zip(row["generateds"], row["rewards"], strict=True)
     ]
     assert [sum(ours == label for ours, label in pairs) for pairs in (gsm8k, areal)] == [800, 96]
+
+
+def test_exact_match_and_f1_ignore_case_articles_and_punctuation():
+    assert final_answer("<answer>a</answer> <answer> b </answer> <answer>c") == "b" and final_answer(" d ") == "d"
+    assert (
+        built_in_reward("exact_match", "<answer>The  Nile.</answer>", ["Amazon", "nile"])
+        == built_in_reward("exact_match", "A", "a")
+        == 1
+    )
+    assert (
+        built_in_reward("exact_match", "Nile river", "Nile")
+        == built_in_reward("exact_match", "", "The")
+        == built_in_reward("f1", "", "Nile")
+        == 0
+    )
+    assert built_in_reward("f1", "the long Nile river", ["Nile river delta mouth", "x"]) == pytest.approx(4 / 7)

@@ -1,1 +1,1 @@
-"""The tool-using agent."""
+"""The tool-using agent: its environment, prompts, tool-call formats and tools."""

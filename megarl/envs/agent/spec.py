@@ -34,6 +34,7 @@ class AgentSpec(EnvironmentSpec):
         ]
 
     def prompt_builder(self, tokenizer: Any) -> PromptBuilder:
-        from megarl.envs.agent.prompts import AgentPrompts, tool_schemas
+        from megarl.envs.agent.prompts import AgentPrompts
+        from megarl.envs.agent.toolbox import tool_schemas
 
         return AgentPrompts(self.config, tokenizer, tool_schemas(self.config))

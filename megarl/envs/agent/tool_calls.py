@@ -1,7 +1,10 @@
-"""Finding the tool call in a turn, in each format, and a JSON object in any text.
+"""Parses the tool call in a turn, in each supported format.
 
-transformers' response parser reads the two formats of tags, and casts each argument to its schema's type. The JSON
-formats are read here, since it rejects a line break within a string and any text after an unclosed call.
+transformers' response parser reads the two XML-like formats, and casts each argument to its schema's type. The JSON
+formats are parsed here, since that parser rejects a line break within a string and any text after an unclosed call.
+
+SGLang's FunctionCallParser is not used: SGLang is optional, and rewards must not depend on what is installed. It also
+imports torch, and drops a call to an unknown tool, which here gets an error message that the model can learn from.
 """
 
 import json
@@ -21,19 +24,21 @@ _GLM_ARGUMENT = r"<arg_key>\s*(?P<key>[^<>]+?)\s*</arg_key>\s*<arg_value>(?P<val
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call as the model wrote it. Neither the name nor the arguments have been validated."""
+
     name: str
-    arguments: Any  # A mapping, unless the model erred.
+    arguments: Any  # A mapping, unless the model made a mistake.
 
 
-def parse_tool_call(text: str) -> ToolCall | None:
+def parse_hermes_call(text: str) -> ToolCall | None:
     """Return the last closed Hermes call or, where none is closed, the object after the first opening tag."""
     before, closing, _ = text.rpartition(CLOSING)
     _, opening, body = before.rpartition(OPENING)
-    return as_tool_call(_parse(body) if closing and opening else first_object(text.partition(OPENING)[2]))
+    return as_tool_call(_json_or_none(body) if closing and opening else first_object(text.partition(OPENING)[2]))
 
 
-def parse_bare_call(text: str) -> ToolCall | None:
-    """Return the call that a bare JSON object makes. One without `parameters` is an answer in JSON, and no call."""
+def parse_llama_call(text: str) -> ToolCall | None:
+    """Return the call in a bare JSON object. An object without `parameters` is an answer in JSON, not a call."""
     start = _BARE_CALL.search(text)
     found = first_object(text[start.start() :]) if start else None
     if not found or not found.keys() & {"parameters", "arguments", "function"}:
@@ -58,7 +63,9 @@ def as_tool_call(call: Any) -> ToolCall | None:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments")
-    return ToolCall(call["name"], _parse(arguments) if isinstance(arguments, str) and arguments else arguments or {})
+    if isinstance(arguments, str) and arguments:
+        return ToolCall(call["name"], _json_or_none(arguments))
+    return ToolCall(call["name"], arguments or {})
 
 
 def first_object(text: str) -> dict[str, Any] | None:
@@ -70,7 +77,7 @@ def first_object(text: str) -> dict[str, Any] | None:
     return found
 
 
-def _parse(text: str) -> Any:
+def _json_or_none(text: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
@@ -78,6 +85,7 @@ def _parse(text: str) -> Any:
 
 
 def _parse_tags(text: str, call: dict[str, str], argument: str, schemas: Schemas) -> ToolCall | None:
+    """Parse an XML-like call, given transformers' description of its tags and the regex of one argument."""
     from transformers.utils.chat_parsing import parse_response
 
     field = call | {
@@ -85,17 +93,17 @@ def _parse_tags(text: str, call: dict[str, str], argument: str, schemas: Schemas
         "content_args": {"tag_pattern": argument},
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     }
-    template = {"start_anchor": OPENING, "fields": {"call": field}}  # It needs an anchor, though only for a prefix.
+    template = {"start_anchor": OPENING, "fields": {"call": field}}  # The anchor is required, but unused here.
     closed = "".join(text.rpartition(call["close"])[:2])  # The parser would also accept a call that was cut off.
     try:
-        message = parse_response(closed, template, prefix="", tools=[_without_references(s) for s in schemas])
+        message = parse_response(closed, template, prefix="", tools=[_inline_references(s) for s in schemas])
     except RecursionError:
         return None
     return as_tool_call(message.get("call"))
 
 
-def _without_references(schema: dict[str, Any]) -> dict[str, Any]:
-    """Put each parameter's `$ref` in place, since the parser casts only to types that it sees there."""
+def _inline_references(schema: dict[str, Any]) -> dict[str, Any]:
+    """Inline each parameter's `$ref`, since the parser does not follow references when it casts arguments."""
     parameters = schema["function"]["parameters"]
 
     def resolved(part: dict[str, Any]) -> dict[str, Any]:

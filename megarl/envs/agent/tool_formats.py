@@ -1,4 +1,4 @@
-"""The formats in which models write a tool call, and which of them a chat template asks for."""
+"""Defines the tool-call formats, and detects which of them a chat template uses."""
 
 import json
 import re
@@ -14,10 +14,10 @@ from megarl.envs.agent.tool_calls import (
     OPENING,
     Schemas,
     ToolCall,
-    parse_bare_call,
     parse_glm_call,
+    parse_hermes_call,
+    parse_llama_call,
     parse_qwen_call,
-    parse_tool_call,
 )
 
 _SAMPLE_CALL = ToolCall("sample_tool", {"sample_key": "sample value"})
@@ -36,14 +36,16 @@ _SAMPLE_SCHEMAS = [
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """One way to write a tool call: how to parse it, write it, ask for it and recognise it."""
+
     name: str  # As in agent.tool_format.
     parse: Callable[[str, Schemas], ToolCall | None]
     write: Callable[[ToolCall], str]
     instruction: str  # The sentence of a system prompt that asks for it.
-    described_by: str  # A pattern that a text which explains this format matches.
-    attempt: str = OPENING  # A pattern that a turn matches if it tries to call, whether or not the call parses.
+    description_pattern: str  # Matches a system prompt that explains this format.
+    attempt_pattern: str = OPENING  # Found in a turn that tries to call a tool, even if the call does not parse.
     stop_strings: tuple[str, ...] = (CLOSING,)
-    arguments_key: str = "arguments"
+    arguments_key: str = "arguments"  # What error messages to the model call the arguments.
 
 
 def _as_json(value: Any) -> str:
@@ -74,23 +76,23 @@ def _write_glm(call: ToolCall) -> str:
 
 
 _PLACEHOLDER = ToolCall("TOOL", {"KEY": "VALUE"})
-# A name and then parameters. A tool's schema has its description between the two.
+# This matches a call but not a tool's schema, which has its description between the name and the parameters.
 _NAME_THEN_PARAMETERS = r'\{\s*"name"\s*:[^,{}]+,\s*"parameters"'
 
 HERMES = ToolFormat(
     "hermes",
-    lambda text, _: parse_tool_call(text),
+    lambda text, _: parse_hermes_call(text),
     _write_hermes,
     f'To use a tool, end your turn with {OPENING}{{"name": "TOOL", "arguments": {{"KEY": "VALUE"}}}}{CLOSING}.',
-    described_by=rf"""(?s)(?=.*{OPENING})(?=.*\{{[^{{}}]*["']arguments["'])""",
+    description_pattern=rf"""(?s)(?=.*{OPENING})(?=.*\{{[^{{}}]*["']arguments["'])""",
 )
 LLAMA_JSON = ToolFormat(
     "llama_json",
-    lambda text, _: parse_bare_call(text),
+    lambda text, _: parse_llama_call(text),
     _write_llama,
     f"To use a tool, reply with only {_write_llama(_PLACEHOLDER)}.",
-    described_by=rf"(?s)(?!.*{OPENING}).*{_NAME_THEN_PARAMETERS}",
-    attempt=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
+    description_pattern=rf"(?s)(?!.*{OPENING}).*{_NAME_THEN_PARAMETERS}",
+    attempt_pattern=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
     stop_strings=(),
     arguments_key="parameters",
 )
@@ -99,22 +101,22 @@ QWEN_XML = ToolFormat(
     parse_qwen_call,
     _write_qwen,
     f"To use a tool, end your turn with:\n{_write_qwen(_PLACEHOLDER)}\n",
-    described_by="(?s).*<function=.*<parameter=",
-    attempt=f"{OPENING}|<function=",
+    description_pattern="(?s).*<function=.*<parameter=",
+    attempt_pattern=f"{OPENING}|<function=",
 )
 GLM = ToolFormat(
     "glm",
     parse_glm_call,
     _write_glm,
     f"To use a tool, end your turn with:\n{_write_glm(_PLACEHOLDER)}\n",
-    described_by="(?s).*<arg_key>.*<arg_value>",
+    description_pattern="(?s).*<arg_key>.*<arg_value>",
 )
 # Llama's is last, since a call in another format may hold a JSON object.
 FORMATS = {tool_format.name: tool_format for tool_format in (QWEN_XML, GLM, HERMES, LLAMA_JSON)}
 
 
 def choose_tool_format(config: Config, tokenizer: Any) -> ToolFormat:
-    """Return the format that `agent.tool_format` stands for, and refuse a template whose own is unknown."""
+    """Return the format that `agent.tool_format` selects. Raise UserError if `auto` finds an unknown one."""
     if config.agent.tool_format != "auto":
         return FORMATS[config.agent.tool_format]
     if (found := template_tool_format(tokenizer)) is None:
@@ -132,17 +134,17 @@ def template_tool_format(tokenizer: Any) -> ToolFormat | None:
     written = render_sample([QUESTION, turn], tokenizer, _SAMPLE_SCHEMAS).partition(QUESTION["content"])[2]
     if "sample value" in written:
         return next((known for known in FORMATS.values() if _is_written_in(known, written)), None)
-    # The template leaves calls to the text of a turn, so only its instructions can tell.
+    # The template does not render `tool_calls`, so only the instructions that it adds can show its format.
     with_tools = render_sample([QUESTION], tokenizer, _SAMPLE_SCHEMAS)
     if shown := formats_shown_in(with_tools):
         return shown[0]
-    own_words = _words(with_tools) - _words(f"{render_sample([QUESTION], tokenizer)} {_SAMPLE_SCHEMAS} system")
-    return None if own_words or "tool_calls" in str(tokenizer.chat_template) else HERMES
+    added_words = _words(with_tools) - _words(f"{render_sample([QUESTION], tokenizer)} {_SAMPLE_SCHEMAS} system")
+    return None if added_words or "tool_calls" in str(tokenizer.chat_template) else HERMES
 
 
 def formats_shown_in(text: str) -> list[ToolFormat]:
     """Return the formats that a system prompt explains."""
-    return [known for known in FORMATS.values() if re.match(known.described_by, text)]
+    return [known for known in FORMATS.values() if re.match(known.description_pattern, text)]
 
 
 def _is_written_in(tool_format: ToolFormat, text: str) -> bool:

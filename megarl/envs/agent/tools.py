@@ -1,4 +1,4 @@
-"""A typed Python function as a tool: its schema, and the check of a model's arguments."""
+"""Wraps a typed Python function as a tool, with a JSON schema and validation of the model's arguments."""
 
 import asyncio
 import inspect
@@ -15,21 +15,25 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from megarl.core.errors import ToolError, UserError
 
-episode_counts: ContextVar[Counter[str]] = ContextVar("episode_counts")  # Of the episode that a tool runs for.
+# The counts of the episode that called the tool. A tool adds to them to log a metric.
+episode_counts: ContextVar[Counter[str]] = ContextVar("episode_counts")
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """They repeat the names, and cost tokens."""
+    """Leaves out pydantic's field titles, which only repeat the names and cost prompt tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class Tool:
-    """The docstring describes the function, and `Annotated[str, "text"]` a parameter."""
+    """A function that the model can call.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.name, self._function = function.__name__, function
+    In its schema, the docstring describes the tool, and the text in `Annotated[str, "text"]` describes a parameter.
+    """
+
+    def __init__(self, function: Callable[..., Any], timeout_seconds: float | None = None) -> None:
+        self.name, self.timeout_seconds, self._function = function.__name__, timeout_seconds, function
         try:
             hints = get_type_hints(function, include_extras=True)
             fields = {name: _field(p, hints[name]) for name, p in inspect.signature(function).parameters.items()}
@@ -43,7 +47,8 @@ class Tool:
         described = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": parameters}
         self.schema = {"type": "function", "function": described}
 
-    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments converted to their parameters' types, or raise ToolError naming each wrong one."""
         try:
             return dict(self._arguments.model_validate(arguments))
         except pydantic.ValidationError as error:
@@ -51,6 +56,7 @@ class Tool:
             raise ToolError(" ".join(f"{name}: {text}." for name, text in sorted(mistakes.items()))) from None
 
     async def run(self, arguments: dict[str, Any], threads: Executor) -> str:
+        """Call the function, on a thread unless it is async. A result that is not text is returned as JSON."""
         if inspect.iscoroutinefunction(self._function):
             result = await self._function(**arguments)
         else:
@@ -59,6 +65,7 @@ class Tool:
 
 
 def _field(parameter: inspect.Parameter, hint: Any) -> Any:
+    """Return a parameter as the (type, default) pair that `pydantic.create_model` takes."""
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise TypeError(f"{parameter} cannot be given by name")
     notes = [note for note in get_args(hint)[1:] if isinstance(note, str)] if get_origin(hint) is Annotated else []

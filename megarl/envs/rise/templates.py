@@ -1,4 +1,4 @@
-"""The built-in verification prompts. None shows the reference answer."""
+"""The built-in critique prompts, which `rise.template` picks by number. None of them shows the reference answer."""
 
 _WORK = "<problem>\n{question}\n</problem>\n\n<attempt>\n{solution}\n</attempt>"
 _SCALE = (

@@ -1,4 +1,4 @@
-r"""Rewriting the many ways to type an answer as one kind of LaTeX.
+r"""Normalises the many ways to type an answer to one canonical LaTeX.
 
 Afterwards a degree sign is °, a percent sign is %, and each word that was set as text is a `\text{word}` of its own.
 """
@@ -47,7 +47,7 @@ def _rules(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rul
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
 
-def _plain(match: re.Match[str]) -> str:
+def _nfkc(match: re.Match[str]) -> str:
     return unicodedata.normalize("NFKC", match[0])
 
 
@@ -68,9 +68,9 @@ def _repeating_decimal(match: re.Match[str]) -> str:
 
 # These come before Unicode normalisation, which would turn x² into x2 and 1½ into 11/2.
 _UNICODE_RULES = _rules(
-    ("[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda match: f"^{{{_plain(match)}}}"),
-    ("[₀-₉]+", lambda match: f"_{{{_plain(match)}}}"),
-    ("[¼-¾⅐-⅞]", lambda match: "\\frac{{{}}}{{{}}}".format(*_plain(match).split("\N{FRACTION SLASH}"))),
+    ("[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda match: f"^{{{_nfkc(match)}}}"),
+    ("[₀-₉]+", lambda match: f"_{{{_nfkc(match)}}}"),
+    ("[¼-¾⅐-⅞]", lambda match: "\\frac{{{}}}{{{}}}".format(*_nfkc(match).split("\N{FRACTION SLASH}"))),
 )
 _LAYOUT_RULES = _rules(
     (r"(?<=\d)(?:,\s*\\!|\s*\{,\}|\\,)\s*(?=\d{3}(?!\d))", ""),  # LaTeX's separators of thousands
@@ -119,7 +119,7 @@ _NEXT_ASSIGNMENT = re.compile(r"(?<=\d)\s*(?:\\q?quad|\\\\)\s*(?=[A-Za-z](?:_\w)
 
 
 def normalize(answer: str) -> str:
-    """Return the answer in this module's kind of LaTeX, with the same meaning."""
+    """Return the answer as canonical LaTeX with the same meaning."""
     text = answer
     if not text.isascii():
         text = _apply(_UNICODE_RULES, text).translate(_SYMBOLS)
@@ -135,13 +135,13 @@ def normalize(answer: str) -> str:
     return re.sub(r"(?<!\.)\.$", "", text).strip(" ,;")
 
 
-def spelling(latex: str) -> str:
-    """Return normalised LaTeX without what does not show in print: spaces, and the marks around words."""
+def compact_text(latex: str) -> str:
+    """Return normalised LaTeX without its `\\text` wrappers, and without spaces except between digits."""
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(TEXT.sub(r"\1", latex).split()))
 
 
 def has_letter_e(latex: str) -> bool:
-    """Say whether the text holds an `e` that can only be Euler's constant or a variable."""
+    """Return whether the text holds an `e` that can only be Euler's constant or a variable."""
     return _LETTER_E.search(TEXT.sub("", latex)) is not None
 
 
@@ -162,7 +162,7 @@ def _power_of_ten(match: re.Match[str]) -> str:
     return f"({number})" if is_operand else number
 
 
-def _closing(text: str, start: int) -> int | None:
+def _closing_bracket(text: str, start: int) -> int | None:
     """Return the position of the brace or parenthesis that closes the one at `start`."""
     steps = {"{": 1, "}": -1} if text[start] == "{" else {"(": 1, ")": -1}
     depth = 0
@@ -176,7 +176,7 @@ def _closing(text: str, start: int) -> int | None:
 def _unwrap_styles(text: str) -> str:
     r"""Remove fonts and boxes. Words stay marked, so `\text{ or 8}` becomes ` \text{or} 8`."""
     for match in reversed(list(_STYLE.finditer(text))):
-        end = _closing(text, match.end() - 1)
+        end = _closing_bracket(text, match.end() - 1)
         if end is None:
             continue
         inside = text[match.end() : end]
@@ -202,12 +202,12 @@ def _brace_arguments(text: str) -> str:
 
 def _take_argument(text: str, command: str) -> tuple[str, str]:
     """Return the argument with which the text begins, and what follows it."""
-    if text.startswith(("{", "(")) and (end := _closing(text, 0)) is not None:
+    if text.startswith(("{", "(")) and (end := _closing_bracket(text, 0)) is not None:
         return text[1:end], text[end + 1 :]
     if text.startswith((r"\frac{", r"\sqrt{", r"\text{")):
         end = 4
         for _ in range(2 if text.startswith(r"\frac") else 1):
-            end = _closing(text, end + 1) or len(text) if end + 1 < len(text) else end
+            end = _closing_bracket(text, end + 1) or len(text) if end + 1 < len(text) else end
         return text[: end + 1], text[end + 1 :]
     # In TeX, 10^23 has the exponent 2, but nobody who types it means that.
     token = (_WHOLE_NUMBER.match(text) if command in "^_" else None) or _ONE_TOKEN.match(text)

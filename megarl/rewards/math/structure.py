@@ -1,6 +1,6 @@
-"""An answer's parts: its lists, tuples, intervals and relations, down to single values.
+"""Parses an answer into its lists, tuples, intervals and relations, down to single values.
 
-This is done on the text, so that the rules for numbers, units and percentages hold for every part.
+It works on the text and not through SymPy, so that the rules for numbers, units and percentages apply to every part.
 """
 
 import functools
@@ -8,7 +8,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from megarl.rewards.math.notation import TEXT, normalize, spelling
+from megarl.rewards.math.notation import TEXT, compact_text, normalize
 from megarl.rewards.math.numbers import read_number
 from megarl.rewards.math.units import Unit, mark_words, split_unit
 
@@ -23,8 +23,8 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Group:
-    """Several answers together."""
+class Compound:
+    """A list, set, union, tuple or interval of answers."""
 
     latex: str
     brackets: str  # Such as "(]" for an interval or a tuple. Empty for a list, set or union, whose order is free.
@@ -51,7 +51,7 @@ class Option:
     value: "Answer | None"
 
 
-Answer = Value | Group | Relation | Option
+Answer = Value | Compound | Relation | Option
 
 _OPENING = r"\\\{|\\begin\b|[(\[{]"
 _CLOSING = r"\\\}|\\end\b|[)\]}]"
@@ -67,26 +67,27 @@ _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?[|:](?P<condi
 _OPTION = re.compile(r"\( ?(?P<letter>[A-E]) ?\)(?::? (?P<value>[^+*/^(].*|\(.*,.*))?|(?P<alone>[A-E])[).]?")
 _OTHER_OPTION = re.compile(r"(?<!\w)\( ?[A-E] ?\)|^[A-E]$|\b(?:wrong|incorrect)\b")
 _PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![A-Za-z])")
-_MOST_SIGNS = 3
+_MAX_SIGNS = 3  # Each \pm doubles the number of values.
 
 
 @functools.lru_cache(maxsize=4096)
 def read_answer(text: str) -> Answer:
-    """Return the parts of an answer, as a model or a data set wrote it."""
+    """Parse an answer, as a model or a data set wrote it, into its parts."""
     latex = mark_words(normalize(text))
     return _read(latex.replace(",", ".") if _DECIMAL_COMMA.fullmatch(latex) else latex)
 
 
-def has_fixed_order(group: Group) -> bool:
-    """Say whether the group is a list such as `x = 1, y = 2`, whose values belong to different names."""
+def has_fixed_order(group: Compound) -> bool:
+    """Return whether the group is a list such as `x = 1, y = 2`, whose values belong to different names."""
     names = {item.name for item in group.items if isinstance(item, Relation) and item.operators == ("=",)}
     return len(names - {None}) == len(group.items) > 1
 
 
 def _read(latex: str) -> Answer:
+    """Parse normalised LaTeX recursively, splitting at the loosest-binding separator first."""
     latex = latex.strip()
     if len(parts := _items(latex, ";")) > 1:
-        return Group(latex, "", tuple(map(_read, parts)))
+        return Compound(latex, "", tuple(map(_read, parts)))
     for separator in (r"\\text\{or\}", "," if _AND_IN_UNIT.search(latex) else _COMMAS):
         if len(parts := _items(latex, separator)) > 1:
             return _as_list(latex, parts)
@@ -96,16 +97,16 @@ def _read(latex: str) -> Answer:
     if inside and latex.startswith(r"\{"):
         return _as_list(latex, _bracket_items(inside))
     sides, operators = _split(latex, _OPERATORS)
-    if 0 < len(_PLUS_MINUS.findall(latex)) <= _MOST_SIGNS and r"\{" not in latex:
+    if 0 < len(_PLUS_MINUS.findall(latex)) <= _MAX_SIGNS and r"\{" not in latex:
         return _as_list(latex, _with_each_sign(latex))
     if operators:
         return _as_relation(latex, sides, operators)
     if len(parts := _items(latex, r"\\cup(?![A-Za-z])")) > 1:
-        return Group(latex, "", tuple(map(_read, parts)))
+        return Compound(latex, "", tuple(map(_read, parts)))
     if inside and len(parts := _bracket_items(inside)) > 1:
         if latex.startswith("{"):
             return _as_list(latex, parts)
-        return Group(latex, latex[0] + latex[-1] if len(parts) == 2 else "()", tuple(map(_read, parts)))
+        return Compound(latex, latex[0] + latex[-1] if len(parts) == 2 else "()", tuple(map(_read, parts)))
     match = _OPTION.fullmatch(re.sub(r"^(\(?) ?\\text\{([A-E])\}", r"\1\2", latex))
     if match and not _OTHER_OPTION.search(TEXT.sub(r"\1", match["value"] or "").strip()):
         return Option(latex, match["letter"] or match["alone"], _read(match["value"]) if match["value"] else None)
@@ -114,12 +115,12 @@ def _read(latex: str) -> Answer:
     return Value(latex, *split_unit(latex))
 
 
-def _as_list(latex: str, parts: list[str]) -> Group:
+def _as_list(latex: str, parts: list[str]) -> Compound:
     items: list[Answer] = []
     for item in map(_read, parts):
-        is_sublist = isinstance(item, Group) and not item.brackets and not item.latex.startswith(r"\{")
-        items += item.items if isinstance(item, Group) and is_sublist and not has_fixed_order(item) else [item]
-    return Group(latex, "", tuple(items))
+        is_sublist = isinstance(item, Compound) and not item.brackets and not item.latex.startswith(r"\{")
+        items += item.items if isinstance(item, Compound) and is_sublist and not has_fixed_order(item) else [item]
+    return Compound(latex, "", tuple(items))
 
 
 def _with_each_sign(latex: str) -> list[str]:
@@ -134,9 +135,8 @@ def _with_each_sign(latex: str) -> list[str]:
 def _as_relation(latex: str, sides: list[str], operators: list[str]) -> Answer:
     if r"\approx" in operators:
         end = operators.index(r"\approx")
-        if end > 0 or (
-            sides[0] and not _is_name(sides[0])
-        ):  # The exact value comes first, and its decimal adds nothing.
+        # If an exact value comes before the approximation, the approximation adds nothing.
+        if end > 0 or (sides[0] and not _is_name(sides[0])):
             return _read("=".join(sides[: end + 1]))
         return _read("=".join(sides[:2]))
     if not sides[0] and operators == ["="]:
@@ -144,7 +144,7 @@ def _as_relation(latex: str, sides: list[str], operators: list[str]) -> Answer:
     if set(operators) == {"="} and _has_unequal_numbers(sides):
         return Relation(latex, tuple(sides), tuple(operators), None, None)  # `6 = 5` gives neither number.
     if set(operators) <= {"=", r"\in"}:
-        name = spelling(sides[0]) if _is_name(sides[0]) else None
+        name = compact_text(sides[0]) if _is_name(sides[0]) else None
         return Relation(latex, (sides[0], sides[-1]), (operators[-1],), name, _read(sides[-1]))
     if set(operators) <= set(_REVERSED):
         sides, operators = sides[::-1], [_REVERSED[operator] for operator in reversed(operators)]
@@ -152,8 +152,8 @@ def _as_relation(latex: str, sides: list[str], operators: list[str]) -> Answer:
 
 
 def _has_unequal_numbers(sides: list[str]) -> bool:
-    """Say whether two sides are numbers that differ by more than the rounding of a decimal."""
-    numbers = [number for side in sides if (number := read_number(spelling(side)))]
+    """Return whether two sides are numbers that differ by more than the rounding of a decimal."""
+    numbers = [number for side in sides if (number := read_number(compact_text(side)))]
     return any(
         first.value != second.value and abs(first.value - second.value) >= (second.last_place or 0)
         for first, second in itertools.pairwise(numbers)
@@ -161,7 +161,7 @@ def _has_unequal_numbers(sides: list[str]) -> bool:
 
 
 def _as_interval(sides: list[str], operators: list[str]) -> tuple[str | None, Answer | None]:
-    """Return the variable that a rising inequality bounds, and its interval."""
+    """Return the variable that a chain of < or ≤ bounds, and its interval, or two Nones."""
     if len(sides) == 2 and sides[0].startswith("|") and sides[0].endswith("|"):
         sides, operators = [f"-({sides[1]})", sides[0][1:-1].strip(), sides[1]], operators * 2
     elif len(sides) == 2 and _VARIABLE.fullmatch(sides[0]):
@@ -171,17 +171,19 @@ def _as_interval(sides: list[str], operators: list[str]) -> tuple[str | None, An
     if len(sides) != 3 or not _VARIABLE.fullmatch(sides[1]) or not set(operators) <= {"<", r"\le"}:
         return None, None
     opening, closing = "(" if operators[0] == "<" else "[", ")" if operators[1] == "<" else "]"
-    interval = Group(f"{opening}{sides[0]}, {sides[2]}{closing}", opening + closing, (_read(sides[0]), _read(sides[2])))
-    return spelling(sides[1]), interval
+    interval = Compound(
+        f"{opening}{sides[0]}, {sides[2]}{closing}", opening + closing, (_read(sides[0]), _read(sides[2]))
+    )
+    return compact_text(sides[1]), interval
 
 
 def _is_name(side: str) -> bool:
-    """Say whether the side names a quantity, as `x_1`, `f(2)` and `AB` do, and `4x - 5y` does not."""
+    """Return whether the side names a quantity, as `x_1`, `f(2)` and `AB` do, and `4x - 5y` does not."""
     return bool(side) and not re.search(r"\d|\\pi", TEXT.sub("", _SUBSCRIPT_OR_ARGUMENT.sub("", side)))
 
 
 def _inside_brackets(latex: str) -> str | None:
-    """Return what one pair of brackets around the whole text holds."""
+    """Return the content of a pair of brackets around the whole text, or None if there is no such pair."""
     match = re.fullmatch(r"(?:\\\{|[(\[{])(.*?)(?:\\\}|[)\]}])", latex)
     if not match:
         return None
@@ -190,7 +192,7 @@ def _inside_brackets(latex: str) -> str | None:
 
 
 def _bracket_items(inside: str) -> list[str]:
-    """Split at commas, also those of (2,251,252). Only in the likes of (1,500, 2,500) do they separate thousands."""
+    """Split at all commas, as in (2,251,252), unless some clearly separate thousands, as in (1,500, 2,500)."""
     items = [item.strip(" -") for item in inside.split(", ")]
     has_thousands = len(items) > 1 and (",000" in inside or all(map(_THOUSANDS.fullmatch, items)))
     return _items(inside if has_thousands else inside.replace(",", ", "), _COMMAS if "," in inside else f"{_COMMAS}|;")

@@ -1,4 +1,4 @@
-"""Formulas, parsed by math-verify's LaTeX parser and compared with SymPy. Every decimal in them is exact."""
+"""Parses formulas with math-verify's LaTeX parser, and compares them with SymPy. Decimals are kept exact."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from sympy.core.function import AppliedUndef
 
-from megarl.rewards.math.notation import TEXT, spelling
+from megarl.rewards.math.notation import TEXT, compact_text
 from megarl.rewards.math.numbers import exact
 
 Formula = Any  # A SymPy expression, matrix or set.
@@ -36,12 +36,12 @@ _LETTER_D = re.compile(r"\\\\|\\[A-Za-z]+|(?P<d>d)(?= ?\\?[A-Za-z])")
 # Where these occur, two formulas can agree at many points and still differ.
 _STEPWISE = (sympy.floor, sympy.ceiling, sympy.Abs, sympy.Min, sympy.Max, sympy.Mod)
 _SIGNS_OF_POINTS = ((1,), (1,), (-1,), (-1, 1), (1, -1))
-_DIGITS = 40
-_LONGEST = 1000  # Characters. The parser takes seconds over more, which only a response gone astray has.
+_DIGITS = 40  # The precision of numerical evaluation.
+_MAX_CHARACTERS = 1000  # The parser takes seconds on a longer formula, which only a degenerate response has.
 
 
 class _Converter(_Latex2Sympy):
-    """The library's converter, with the readings corrected that would change an answer's value."""
+    """The converter of latex2sympy2-extended, with fixes for the cases in which it changes an answer's value."""
 
     def parse_number(self, text: str) -> Formula:
         """Keep a decimal exact. As a float it would be compared to six places, however small it is."""
@@ -69,16 +69,17 @@ class _Converter(_Latex2Sympy):
         return sympy.Mul(sympy.Pow(base, power, evaluate=False), other, evaluate=False)
 
     def convert_atom(self, atom: Any) -> Formula:
+        """Refuse a number with a base subscript, whose base the library would ignore."""
         if atom.number_subexpr() and atom.number_subexpr().subexpr():
-            raise ValueError("a number in another base, which the library would read as a decimal one")
+            raise ValueError("a number in another base")
         return super().convert_atom(atom)
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(latex: str) -> Formula | None:
-    """Return the formula that normalised LaTeX spells, unevaluated, or None if it cannot be parsed."""
+    """Return the formula in normalised LaTeX, unevaluated, or None if it cannot be parsed."""
     text = _SUBSCRIPT.sub(_as_label, latex)
-    if len(latex) > _LONGEST or _PROSE.search(text) or re.search(r"\d \d", text):
+    if len(latex) > _MAX_CHARACTERS or _PROSE.search(text) or re.search(r"\d \d", text):
         return None
     text = _MISREAD_VARIABLE.sub(lambda variable: f"\\xi{_label(variable[0])}", TEXT.sub(r" \1", text))
     for pattern, replacement in _PARSER_RULES:
@@ -92,7 +93,7 @@ def parse(latex: str) -> Formula | None:
     )
     try:
         formula = converter.parse(text)
-    except Exception:  # The parser raises plain Exception. Whoever gets None reports it as unparsed.
+    except Exception:  # The parser raises plain Exception. The caller flags None as unparsed.
         return None
     if text.lstrip().startswith("{") and isinstance(formula, sympy.FiniteSet) and len(formula) == 1:
         return formula.args[0]  # Bare braces only group.
@@ -112,7 +113,7 @@ def real_value(formula: Formula) -> Fraction | None:
 
 
 def same_formula(first: Formula, second: Formula, factor: Fraction = Fraction(1)) -> bool:
-    """Say whether the first formula is exactly `factor` times the second, for all real values of their variables."""
+    """Return whether the first formula is exactly `factor` times the second, for all real values of their variables."""
     if isinstance(first, sympy.Set) or isinstance(second, sympy.Set):
         are_sets = isinstance(first, sympy.Set) and isinstance(second, sympy.Set)
         return are_sets and (first == second or bool(first.doit().symmetric_difference(second.doit()).is_empty))
@@ -126,25 +127,25 @@ def same_formula(first: Formula, second: Formula, factor: Fraction = Fraction(1)
 
 
 def same_relation(first: tuple[Formula, Formula], second: tuple[Formula, Formula], keeps_sign: bool) -> bool:
-    """Say whether moving terms and scaling turns one pair of sides into the other. An inequality keeps its sign."""
+    """Return whether moving terms and scaling turns one pair of sides into the other. An inequality keeps its sign."""
     if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (*first, *second)):
         return all(map(same_formula, first, second))
     differences = [_evaluated(left) - _evaluated(right) for left, right in (first, second)]
     if not keeps_sign:
         differences = [sympy.together(difference).as_numer_denom()[0] for difference in differences]
-    ours, theirs = differences
-    point = next(_points(ours.free_symbols | theirs.free_symbols))
-    our_value, their_value = ours.subs(point), theirs.subs(point)
-    if our_value == 0 or their_value == 0 or (keeps_sign and not (our_value / their_value).is_positive):
+    first_side, second_side = differences
+    point = next(_points(first_side.free_symbols | second_side.free_symbols))
+    first_value, second_value = first_side.subs(point), second_side.subs(point)
+    if first_value == 0 or second_value == 0 or (keeps_sign and not (first_value / second_value).is_positive):
         return False
-    return bool(ours.free_symbols) and _is_zero(ours * their_value - theirs * our_value)
+    return bool(first_side.free_symbols) and _is_zero(first_side * second_value - second_side * first_value)
 
 
 def _as_label(subscript: re.Match[str]) -> str:
     r"""Write a subscript such as `\odot` or `\text{red}` as digits, so that the parser takes it for no formula."""
     if subscript["owner"] in _HAS_LIMITS or subscript["index"].isdigit():
         return subscript[0]
-    return subscript["owner"] + _label(spelling(subscript["index"]))
+    return subscript["owner"] + _label(compact_text(subscript["index"]))
 
 
 def _label(name: str) -> str:
@@ -171,14 +172,17 @@ def _points(variables: set[Any]) -> Iterator[dict[Any, Any]]:
 
 
 def _is_zero(difference: Formula) -> bool:
-    """Evaluate the difference at a few points, which is faster than simplifying it and finds more identities."""
+    """Return whether the formula is identically zero.
+
+    Evaluating it at a few points is faster than `simplify`, and finds more identities.
+    """
     if difference.has(sympy.oo, -sympy.oo):
         return False
-    needs_proof = difference.has(*_STEPWISE)
+    needs_simplify = difference.has(*_STEPWISE)
     for point in _points(difference.free_symbols):
         coarse, fine = (abs(difference.evalf(digits, subs=point, maxn=4 * digits)) for digits in (15, _DIGITS))
         if not (coarse.is_Number and fine.is_Number and coarse.is_finite and fine.is_finite):
-            needs_proof = True
+            needs_simplify = True
         elif fine > coarse / 10**10 and coarse != 0:  # A rounding error shrinks with more digits, and a value stays.
             return False
-    return not needs_proof or bool(sympy.simplify(difference) == 0)
+    return not needs_simplify or bool(sympy.simplify(difference) == 0)

@@ -1,8 +1,8 @@
-"""Units: which text after a number is one, and whether two of them agree."""
+"""Separates a value from its unit, and decides whether two units agree."""
 
 import re
 
-from megarl.rewards.math.notation import TEXT, spelling
+from megarl.rewards.math.notation import TEXT, compact_text
 
 Unit = frozenset[tuple[str, int]]  # Names with their powers. It is empty for a value without a unit.
 
@@ -27,7 +27,7 @@ _CURRENCIES = {"dollar", "cent", "euro", "yen", "rupee"}
 _POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
 _SIZES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-# Text with one of these holds another number, changes the size, or hedges.
+# Text with one of these words is not a unit: it holds another number, changes the magnitude, or hedges.
 _OTHER_WORDS = """
     zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
     eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety quadrillion lakh crore mn bn mln
@@ -66,7 +66,7 @@ _UNIT_TOKEN = re.compile(
 
 
 def mark_words(latex: str) -> str:
-    r"""Set as `\text` the bare letters that are a word, as in `5 cm` or `72 clips`. Others stay variables."""
+    r"""Wrap bare words in `\text`, as in `5 cm` or `72 clips`. Other letters stay variables."""
     marked, position = "", 0
     for match in _LETTERS.finditer(latex):
         marked += latex[position : match.start()]
@@ -100,7 +100,7 @@ def split_unit(latex: str) -> tuple[str, Unit]:
 
 
 def units_agree(first: Unit, second: Unit) -> bool:
-    """Say whether the units may be the same. A missing one agrees with any, and "red apples" with "apples"."""
+    """Return whether the units may be the same. A missing one agrees with any, and "red apples" with "apples"."""
     if not first or not second:
         return True
     smaller, larger = sorted((first, second), key=len)
@@ -108,6 +108,7 @@ def units_agree(first: Unit, second: Unit) -> bool:
 
 
 def _is_word(letters: str, before: str, after: str) -> bool:
+    """Guess from their surroundings whether bare letters are a word rather than a product of variables."""
     if letters in _SHORT_WORDS or not letters.isascii():
         return True
     if letters == "ml" and after.startswith("^"):
@@ -129,7 +130,7 @@ def _is_word(letters: str, before: str, after: str) -> bool:
 
 
 def _is_complete(head: str) -> bool:
-    """Say whether the text could be a value by itself: it is more than words, and awaits no operand."""
+    """Return whether the text could be a value by itself: it is more than words, and awaits no operand."""
     is_open = head.count("{") > head.count("}") or head.count("(") > head.count(")")
     return not is_open and bool(TEXT.sub("", head).strip(" .-'")) and not head.endswith(("+", "-", "/", r"\cdot"))
 
@@ -141,11 +142,11 @@ def _measure(word: str) -> str | None:
 
 
 def _read_unit(tail: str) -> Unit | None:
-    """Return the unit that the tail spells, or None if it is no unit."""
+    """Parse the text after a value as a unit, or return None if it is not one."""
     factors: list[tuple[str, int]] = []
     sign, power = 1, 1
     tail = tail.replace(r"\text{per} \text{cent}", "%")
-    tail = _COUNTED_THINGS.sub(lambda thing: f"\\text{{counted {spelling(thing[0])}}}", tail)
+    tail = _COUNTED_THINGS.sub(lambda thing: f"\\text{{counted {compact_text(thing[0])}}}", tail)
     for token in _UNIT_TOKEN.finditer(tail):
         word = token["word"] or (token["sign"] or "").replace(r"\Omega", "Ω").lstrip("\\")
         word = f"μ{word}" if token["micro"] else word

@@ -1,4 +1,4 @@
-"""Giving requests to one reward process, and finding out which of them is to blame if it hangs or dies."""
+"""Sends requests to one reward process, and tracks which of them were running when it hung or died."""
 
 import asyncio
 import contextlib
@@ -9,53 +9,58 @@ from megarl.core.records import Score
 from megarl.rewards.processes.messages import AWAITING, STARTED
 from megarl.rewards.processes.process import RewardProcess
 
-# Time is counted in ticks, so that a plug-in that blocks this event loop uses up only one of them.
+# A timeout is counted in this many ticks rather than by the clock. If a plug-in blocks this event loop, the delay then
+# costs a request only one tick.
 _TICKS = 20
 
 
 @dataclass
 class Request:
+    """An encoded response that is waiting for its score."""
+
     number: int
     message: bytes
     result: asyncio.Future[Score]
 
     def resolve(self, score: Score) -> None:
-        if not self.result.done():  # The episode may have been abandoned meanwhile.
+        """Deliver the score to the caller."""
+        if not self.result.done():  # The episode may have been cancelled meanwhile.
             self.result.set_result(score)
 
 
 @dataclass
 class Attempt:
-    """A request that was sent to the process."""
+    """The progress of a request that was sent to the process."""
 
     request: Request
     ticks: int = 0
-    is_started: bool = False
-    is_awaiting: bool = False
-    was_alone: bool = True
+    is_started: bool = False  # The process has begun to score it.
+    is_awaiting: bool = False  # Its `async def` reward has reached an `await`.
+    was_alone: bool = True  # No other request has overlapped with it.
 
     @property
     def timed_out(self) -> bool:
+        """Whether it has run for longer than `reward.timeout_seconds`."""
         return self.ticks > _TICKS
 
     @property
-    def is_to_blame(self) -> bool:
+    def caused_failure(self) -> bool:
         """Whether nothing but this request can have caused its failure."""
         return self.is_started and self.was_alone
 
 
 class Dispatcher:
-    """Serves a running process until a request times out or the process dies.
+    """Feeds requests to a running process until a request times out or the process dies.
 
     A request is sent only when all earlier ones have finished or are awaiting something, so a plain function gets
-    one at a time, and no request spends its time limit in a queue.
+    one at a time, and no request spends its timeout waiting in a queue.
     """
 
     def __init__(self, process: RewardProcess, config: RewardConfig) -> None:
         self._process, self._config = process, config
         self._running: dict[int, Attempt] = {}
         self._timed_out: list[Attempt] = []
-        self._has_room = asyncio.Event()
+        self._can_send = asyncio.Event()
         self._sender: asyncio.Task[None] | None = None
 
     async def score_queue(self, requests: asyncio.Queue[Request]) -> list[Attempt]:
@@ -67,7 +72,7 @@ class Dispatcher:
             self._stop_sending()
 
     async def score_one(self, request: Request) -> Attempt | None:
-        """Score the request with no other beside it, and return the attempt if it failed."""
+        """Score the request by itself, and return the attempt if it failed."""
         self._send(request)
         return next(iter(await self._watch()), None)
 
@@ -76,13 +81,13 @@ class Dispatcher:
             request = await requests.get()
             if not request.result.done():
                 self._send(request)
-                await self._has_room.wait()
+                await self._can_send.wait()
 
     def _send(self, request: Request) -> None:
         for other in self._running.values():
             other.was_alone = False
         self._running[request.number] = Attempt(request, was_alone=not self._running)
-        self._has_room.clear()
+        self._can_send.clear()
         self._process.send(request.message)
 
     def _stop_sending(self) -> None:
@@ -94,6 +99,7 @@ class Dispatcher:
         return bool(self._sender or self._running)
 
     async def _watch(self) -> list[Attempt]:
+        """Receive replies until no request is left or the process dies, and return the unfinished attempts."""
         receiver = asyncio.create_task(self._receive_all())
         try:
             while self._is_active():
@@ -130,4 +136,4 @@ class Dispatcher:
             return
         is_free = all(other.is_awaiting for other in self._running.values())
         if is_free and len(self._running) < self._config.concurrency:
-            self._has_room.set()
+            self._can_send.set()

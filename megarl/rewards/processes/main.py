@@ -1,4 +1,4 @@
-"""The start of a reward process. Its supervisors are forked first, while it is small and has no threads."""
+"""The entry point of a reward subprocess."""
 
 import os
 import signal
@@ -12,7 +12,9 @@ from megarl.core.system.processes import die_with_parent, fork_under_supervisor
 
 
 def main(descriptor: int) -> None:
-    # Two, so that either can be killed. Ray kills an actor's direct children when the actor ends.
+    """Serve reward requests on the socket with this file descriptor, and never return."""
+    # A supervisor kills everything that the reward has started. They are forked first, while this process is small and
+    # has no threads. There are two so that one survives: Ray kills an actor's direct children when the actor ends.
     fork_under_supervisor()
     fork_under_supervisor()
     die_with_parent()
@@ -24,7 +26,7 @@ def main(descriptor: int) -> None:
 
     from megarl.rewards.processes.worker import serve
 
-    # It exits without waiting for threads or processes that the reward has started.
+    # os._exit does not wait for threads or processes that the reward has started.
     try:
         serve(socket.socket(fileno=descriptor))
     except BaseException:
@@ -34,24 +36,25 @@ def main(descriptor: int) -> None:
 
 
 def _survive_stop_signals() -> None:
-    """A scheduler signals every process, which must not fail episodes. A reward's children still end on SIGTERM.
+    """Make this process ignore stop signals, while the processes that the reward starts still obey them.
 
-    They would inherit an ignored or a blocked signal, as Ray's actors have them, but `exec` resets a handler.
+    A scheduler signals every process of a job, and that must not fail episodes. This uses a handler that does nothing,
+    because children would inherit an ignored or blocked signal, whereas `exec` resets a handler.
     """
 
     from megarl.core.system.stop import STOP_SIGNALS  # It imports NumPy, which starts threads.
 
-    def carry_on(*_: object) -> None:
+    def do_nothing(*_: object) -> None:
         pass
 
     def reset_in_child() -> None:
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) is carry_on:
+            if signal.getsignal(number) is do_nothing:
                 signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     for number in STOP_SIGNALS:
-        signal.signal(number, carry_on)
+        signal.signal(number, do_nothing)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # Blocked across a fork, so that a signal that comes before the child has reset its handlers is not lost.
     os.register_at_fork(

@@ -10,23 +10,25 @@ from megarl.core.records import Problem, RewardContext, Score
 from megarl.rewards.built_in import wrong_answer_reward
 from megarl.rewards.processes.dispatch import Attempt, Dispatcher, Request
 from megarl.rewards.processes.messages import encode_request
-from megarl.rewards.processes.process import ProcessDied, RewardProcess
+from megarl.rewards.processes.process import RewardProcess, RewardProcessDied
 from megarl.rewards.results import failed_score
 
 
 class RewardPool:
+    """A Scorer with `reward.workers` subprocesses. `setting` is the config key of the reward file, for errors."""
+
     def __init__(self, config: RewardConfig, setting: str) -> None:
         self._config, self._setting = config, setting
         self._numbers = itertools.count()
         self._requests: asyncio.Queue[Request] = asyncio.Queue()
         self._pending: set[asyncio.Future[Score]] = set()
-        self._slots: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def check(self) -> None:
-        """Raise what went wrong when the reward function was loaded."""
+        """Start the processes, and raise the error from loading the reward if there is one."""
         self._start()
         error = await asyncio.shield(self._loaded)
-        if isinstance(error, ProcessDied):
+        if isinstance(error, RewardProcessDied):
             raise UserError(f"{self._setting}: loading {self._config.path} ends the process.") from error
         if error:
             raise error
@@ -47,39 +49,40 @@ class RewardPool:
         return bool(self._pending)
 
     async def close(self) -> None:
-        for slot in self._slots:
-            slot.cancel()
-        await asyncio.gather(*self._slots, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         for result in self._pending:
             result.cancel()
 
     def _start(self) -> None:
-        if not self._slots:
-            self._loaded: asyncio.Future[Exception | None] = asyncio.Future()  # How the first process to start fared.
-            self._slots = [asyncio.create_task(self._serve()) for _ in range(self._config.workers)]
+        if not self._tasks:
+            self._loaded: asyncio.Future[Exception | None] = asyncio.Future()  # The first process's load error, if any.
+            self._tasks = [asyncio.create_task(self._serve()) for _ in range(self._config.workers)]
 
     async def _serve(self) -> None:
-        """Keep one process running, and give it requests."""
+        """Keep one process running, and feed it requests from the shared queue."""
         process = RewardProcess(self._config, self._setting)
         try:
             while True:
-                # Before a request is taken, so that none waits for a new process while another is idle.
+                # Start it before taking a request, so that none waits for a restart while another process is idle.
                 error = await _try_to_start(process)
                 if not self._loaded.done():
                     self._loaded.set_result(error)
                 failed = [] if error else await Dispatcher(process, self._config).score_queue(self._requests)
                 status = await process.stop()
                 for attempt in failed:
-                    if attempt.is_to_blame:
+                    if attempt.caused_failure:
                         attempt.request.resolve(self._failure_score(attempt, status))
                     else:  # Another response may have blocked the process, held a lock or crashed it.
                         await self._score_alone(process, attempt.request)
-                if not failed:  # It cannot load, or died while idle. Starting it again at once could go on forever.
+                if not failed:  # It cannot load, or died while idle. An immediate restart could loop forever.
                     await self._score_alone(process, await self._requests.get())
         finally:
             await process.stop()
 
     async def _score_alone(self, process: RewardProcess, request: Request) -> None:
+        """Score a request with no other in the process, so that a failure can only be its own."""
         if request.result.done():
             return
         if error := await _try_to_start(process):
@@ -89,14 +92,15 @@ class RewardPool:
 
     def _failure_score(self, attempt: Attempt, exit_status: int | None) -> Score:
         if not attempt.timed_out:
-            return failed_score(str(ProcessDied(exit_status)))
+            return failed_score(str(RewardProcessDied(exit_status)))
         wrong = wrong_answer_reward(self._config)
         return Score(wrong if self._config.timeout_reward is None else self._config.timeout_reward, status="timeout")
 
 
 async def _try_to_start(process: RewardProcess) -> Exception | None:
+    """Start the process unless it is running, and return the error if that fails."""
     try:
-        with contextlib.suppress(ProcessDied):  # It may have been killed from outside, so it gets a second try.
+        with contextlib.suppress(RewardProcessDied):  # It may have been killed from outside, so it gets a second try.
             await process.ensure_started()
         await process.ensure_started()
     except Exception as error:  # From the reward file, or a lack of memory or of file descriptors.

@@ -1,4 +1,4 @@
-"""One reward process, as its owner sees it. It shares no queue or lock with others, so its death harms only itself."""
+"""Starts and stops one reward subprocess. It shares no queue or lock with others, so killing it is always safe."""
 
 import asyncio
 import contextlib
@@ -12,39 +12,44 @@ from megarl.core.records import Score
 from megarl.rewards.processes.messages import encode, receive_reply, receive_value
 
 _LOAD_SECONDS = 600
-_END_SECONDS = 15
-# Not multiprocessing's `spawn`: it would import the user's main script again, and become the start method of the
-# reward's own children, which could then not find the reward file's functions.
+_EXIT_SECONDS = 15
+# multiprocessing's `spawn` is not used. It would import the user's main script again, and become the start method of
+# the reward's own children, which could then not find the reward file's functions.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.processes.main import main; main(int(sys.argv[1]))"
 )
 
 
-class ProcessDied(Exception):
+class RewardProcessDied(Exception):
+    """A reward process exited unexpectedly."""
+
     def __init__(self, status: int | None) -> None:
         how = f"of signal {status - 128}" if status and status > 128 else f"with status {status}"
         super().__init__(f"the reward process died {how}")
 
 
 class RewardProcess:
-    """It can be started again after it has ended, however that came about."""
+    """The parent's handle on a reward subprocess, which can be started again after it has exited or been killed."""
 
     def __init__(self, config: RewardConfig, setting: str) -> None:
         self._config, self._setting = config, setting
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     async def ensure_started(self) -> None:
-        """Raises UserError if the reward cannot be loaded, and ProcessDied if the process ends meanwhile."""
+        """Start the process and load the reward, unless it is running already.
+
+        Raise UserError if the reward cannot be loaded, and RewardProcessDied if the process exits while loading it.
+        """
         if self._supervisor:
             return
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-            # All that the reward starts is killed when this input closes, as it does however this process ends.
+        parent_end, child_end = socket.socketpair()
+        with child_end:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=parent_end)
+            # The supervisor kills all its descendants when its stdin closes, which happens also if the parent dies.
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-u", "-P", "-c", _PROGRAM, str(child_end.fileno()), *map(str, sys.path)],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
             )
         self.send(encode((self._config, self._setting)))
@@ -53,12 +58,13 @@ class RewardProcess:
         except TimeoutError:
             error = UserError(f"{self._setting}: {self._config.path} does not load within {_LOAD_SECONDS} s.")
         except (EOFError, ConnectionError):
-            raise ProcessDied(await self.stop()) from None
+            raise RewardProcessDied(await self.stop()) from None
         if error:
             await self.stop()
             raise error
 
     def send(self, message: bytes) -> None:
+        """Send an encoded message without waiting."""
         self._writer.write(message)
 
     async def receive(self) -> tuple[int, str | Score]:
@@ -66,13 +72,13 @@ class RewardProcess:
         return await receive_reply(self._reader)
 
     async def stop(self) -> int | None:
-        """Returns the process's exit status."""
+        """Kill the process and all that it started. Return its exit status, or None if it was not running."""
         if not (supervisor := self._supervisor):
             return None
         assert supervisor.stdin
         supervisor.stdin.close()
         self._writer.transport.abort()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(supervisor.wait, _END_SECONDS)
+            await asyncio.to_thread(supervisor.wait, _EXIT_SECONDS)
         self._supervisor = None
         return supervisor.returncode

@@ -1,4 +1,4 @@
-"""What runs inside a reward process, on its main thread, where reward files may use alarms."""
+"""The request loop inside a reward process. It runs on the main thread, so reward files may use SIGALRM."""
 
 import asyncio
 import inspect
@@ -17,7 +17,7 @@ from megarl.rewards.results import as_score, report_exception
 
 
 def serve(channel: socket.socket) -> None:
-    """Load the reward, say how that went, and then score responses until the process is killed."""
+    """Load the reward, report any error, and then score responses until the process is killed."""
     requests = channel.makefile("rb")
     config, setting = pickle.loads(receive(requests))
     try:
@@ -32,11 +32,11 @@ def serve(channel: socket.socket) -> None:
 
 
 class _Worker:
-    """Calls the reward outside the event loop, so that a plain function may run a loop of its own."""
+    """Calls the reward for each request. It does so outside the event loop, so a plain function may run its own."""
 
     def __init__(self, channel: socket.socket, config: RewardConfig, setting: str) -> None:
         self._channel, self._correct_at = channel, config.correct_at
-        # One loop lasts from before the file loads, since clients and locks belong to the loop that first uses them.
+        # One loop is created before the file loads and then kept, since clients and locks keep their first loop.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,14 +52,14 @@ class _Worker:
                 self._schedule(number, result)
                 return
             score = as_score(result, self._correct_at)
-        except BaseException as error:  # Libraries that set time limits raise their own kinds.
+        except BaseException as error:  # Libraries with timeouts raise subclasses of BaseException.
             score = report_exception(error)
         self._reply(number, score)
 
     def run_until_next_request(self) -> None:
-        """Let asynchronous rewards, and any background tasks of theirs, go on."""
+        """Run the event loop, for async rewards and their background tasks, until the next request arrives."""
         if self._has_awaited:
-            # The owner sends one request at a time, so none can lie unseen in the reader's buffer.
+            # The parent sends one request at a time, so none can lie unseen in the reader's buffer.
             self._loop.add_reader(self._channel, self._loop.stop)
             self._loop.run_forever()
             self._loop.remove_reader(self._channel)

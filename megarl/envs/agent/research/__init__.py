@@ -1,1 +1,1 @@
-"""The search and visit tools of the research agent."""
+"""The built-in `search` and `visit` tools, and their backends: web services or a local corpus."""

@@ -1,4 +1,4 @@
-"""A local corpus with a BM25 index, in place of the web."""
+"""The local backend: a corpus of passages with a BM25 index, which stands in for the web."""
 
 import asyncio
 import json
@@ -22,6 +22,8 @@ _STOPWORDS = frozenset(STOPWORDS_EN)
 
 
 class Corpus:
+    """Searches passages in memory. Passages with the same URL make up one page."""
+
     def __init__(self, config: ToolsConfig) -> None:
         self._config = config
         if isinstance(config.corpus, str) and (user_path(config.corpus) / _MANIFEST).exists():
@@ -33,8 +35,8 @@ class Corpus:
         for passage in self._passages:
             self._pages.setdefault(passage.url, [passage.title]).append(passage.text)
 
-    async def find(self, query: str) -> list[Passage]:
-        return await asyncio.to_thread(self._find, _terms(query))
+    async def search(self, query: str) -> list[Passage]:
+        return await asyncio.to_thread(self._rank, _terms(query))
 
     async def read(self, url: str) -> str:
         if url not in self._pages:
@@ -42,12 +44,12 @@ class Corpus:
         return "\n".join(self._pages[url]).strip()
 
     async def check(self) -> None:
-        """It was read when it was made."""
+        """Do nothing, since the constructor has already read the corpus."""
 
     async def close(self) -> None:
-        """It holds nothing open."""
+        """Do nothing, since a corpus has no connections."""
 
-    def _find(self, terms: list[str]) -> list[Passage]:
+    def _rank(self, terms: list[str]) -> list[Passage]:
         scores = self._index.get_scores(terms) if terms else np.zeros(0)
         matches = np.flatnonzero(scores > 0)
         best = [self._passages[n] for n in matches[np.argsort(-scores[matches], kind="stable")[: self._config.top_k]]]
@@ -55,7 +57,7 @@ class Corpus:
 
 
 def write_index(files: list[str], folder: Path) -> int:
-    """Returns the number of passages."""
+    """Index the passages in `files`, save the index in a new folder, and return the number of passages."""
     if folder.exists():
         raise UserError(f"{folder} already exists. Remove it, or choose another folder.")
     passages, partial = read_passages(data_sources("FILE", files)), partial_path(folder)
@@ -91,7 +93,7 @@ def _terms(text: str) -> list[str]:
 
 
 def _snippet(text: str, terms: list[str], length: int) -> str:
-    """From the sentence that has most of the query's words."""
+    """Return up to `length` characters, starting at the sentence that has the most query terms."""
     if len(text) <= length:
         return text
     sentences = re.split(r"(?<=[.!?])\s+", text)

@@ -9,7 +9,7 @@ import pytest
 from megarl.config.schema import Config
 from megarl.core.records import Problem, Row
 from megarl.envs.agent.prompts import AgentPrompts
-from megarl.envs.agent.tool_calls import ToolCall
+from megarl.envs.agent.tool_calls import ToolCall, parse_hermes_call
 from megarl.envs.agent.tool_formats import FORMATS, formats_shown_in, template_tool_format
 from megarl.envs.agent.tools import Tool
 from megarl.envs.history import ChatFormat, History
@@ -170,3 +170,31 @@ def test_reasoning_that_the_prompt_opened_stays_whole_in_the_history(shown):
     history.add_reply(Row(history.ids, tokenizer("why\n</think>\n\nso", return_tensors="np")["input_ids"][0]), ())
     assert history.add_observations([{"role": "tool", "content": "4"}]) == 0
     assert "assistant\n<think>\nwhy\n</think>\n\nso<|end|>" in tokenizer.decode(history.ids)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (call("a", x=1) + call("b", y="}"), ToolCall("b", {"y": "}"})),
+        ('<tool_call> {"name": "a"} and <tool_call>{"name": "b"}', ToolCall("a", {})),
+        ('<tool_call>{"name": "a", "arguments": "{\\"x\\": 1}"}</tool_call>', ToolCall("a", {"x": 1})),
+        ('<tool_call>{"function": {"name": "a", "arguments": {"x": 1}}}</tool_call>', ToolCall("a", {"x": 1})),
+        ('<tool_call>{"name": "a", "arguments": {"x": 1}</tool_call>', None),
+        ('<tool_call>{"name": "a", "argu', None),
+        ('{"name": "a"} <answer>b</answer>', None),
+        ("<tool_call>[1]</tool_call>", None),
+        ("<tool_call>" + '{"a":' * 100_000, None),
+    ],
+    ids=range(9),
+)
+def test_a_hermes_call_is_the_last_closed_one_or_else_the_first_object(text, expected):
+    assert parse_hermes_call(text) == expected
+
+
+def test_a_call_is_found_after_any_noise_and_no_noise_raises():
+    rng, pieces = random.Random(0), ["<tool_call>", "</tool_call>", "{", "}", '"', '"name"', ":", "[", "\\", "1", " "]
+    for _ in range(2000):
+        noise = "".join(rng.choices(pieces, k=rng.randrange(12)))
+        parse_hermes_call(noise)
+        value = noise.replace("<", "")
+        assert parse_hermes_call(noise + call("f", x=value)) == ToolCall("f", {"x": value})
