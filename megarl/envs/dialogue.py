@@ -75,7 +75,7 @@ class Dialogue(Environment):
         return ChatFormat(self.tokenizer, self.config, self.schemas())
 
     def max_length(self, longest_prompt: int) -> int:
-        return self._max_tokens
+        return self._conversation_limit
 
     def is_waiting(self) -> bool:
         return self._waiting > 0 or super().is_waiting()
@@ -89,14 +89,14 @@ class Dialogue(Environment):
             placeholder.name.removeprefix("extra_info.") for placeholder in placeholders(self.config.data.template)
         ]
         length = len(self.opening_ids(Problem("?", "", "", extra_info=dict.fromkeys(names, ""))))
-        if length >= self._max_tokens:
+        if length >= self._conversation_limit:
             raise UserError(
                 f"The system prompt, tools and examples take {length} tokens. Raise agent.max_context_tokens."
             )
 
     async def run(self, task: Task, sampler: Sampler) -> list[Group]:
         ids = self.opening_ids(task.problem)
-        if len(ids) >= self._max_tokens:
+        if len(ids) >= self._conversation_limit:
             score = Score(None, status="error", error=f"a prompt of {len(ids)} tokens fills agent.max_context_tokens")
             return [Group([Episode([], score)] * task.samples, task.problem)]
         return await super().run(replace(task, prompt_ids=ids), sampler)
@@ -117,7 +117,7 @@ class Dialogue(Environment):
         """Alternate between the policy and `respond`, appending each turn to `chat` and `rows`."""
         config, history = self.config, History(self.chat_format, chat.messages)
         for turn in range(1, config.agent.max_turns + 1):
-            new_tokens = min(config.rollout.max_new_tokens, self._max_tokens - len(history.ids))
+            new_tokens = min(config.rollout.max_new_tokens, self._conversation_limit - len(history.ids))
             if new_tokens < 1:
                 chat.counts["overflowed"] = 1
                 return
@@ -172,6 +172,6 @@ class Dialogue(Environment):
         return asyncio.Semaphore(self.config.agent.concurrency)
 
     @property
-    def _max_tokens(self) -> int:
+    def _conversation_limit(self) -> int:
         """The most tokens that a conversation may reach."""
         return self.config.agent.max_context_tokens or self.context

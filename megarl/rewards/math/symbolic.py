@@ -133,12 +133,14 @@ def same_relation(first: tuple[Formula, Formula], second: tuple[Formula, Formula
     differences = [_evaluated(left) - _evaluated(right) for left, right in (first, second)]
     if not keeps_sign:
         differences = [sympy.together(difference).as_numer_denom()[0] for difference in differences]
-    first_side, second_side = differences
-    point = next(_points(first_side.free_symbols | second_side.free_symbols))
-    first_value, second_value = first_side.subs(point), second_side.subs(point)
+    first_difference, second_difference = differences
+    point = next(_points(first_difference.free_symbols | second_difference.free_symbols))
+    first_value, second_value = first_difference.subs(point), second_difference.subs(point)
     if first_value == 0 or second_value == 0 or (keeps_sign and not (first_value / second_value).is_positive):
         return False
-    return bool(first_side.free_symbols) and _is_zero(first_side * second_value - second_side * first_value)
+    if not first_difference.free_symbols:
+        return False
+    return _is_zero(first_difference * second_value - second_difference * first_value)
 
 
 def _as_label(subscript: re.Match[str]) -> str:

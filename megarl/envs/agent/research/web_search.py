@@ -67,9 +67,8 @@ class WebSearch:
         self._reader = Service("The reader service", f"{tools.reader_url.rstrip('/')}/", limits, bearer(_READER_KEY))
 
     async def search(self, query: str) -> list[Passage]:
-        hits = await self._cache.get(
-            [self._searcher.url, self._config.top_k, query], partial(self._request_search, query)
-        )
+        request = [self._searcher.url, self._config.top_k, query]
+        hits = await self._cache.get(request, partial(self._request_search, query))
         return [Passage(*hit) for hit in hits]
 
     async def read(self, url: str) -> str:
