@@ -79,7 +79,9 @@ _DAPO = {"clip_high": 0.3, "dual_clip": 3.0}
 _PPO = {"advantage": "gae", "aggregation": "token-mean"}
 
 OBJECTIVES = {
-    "clipped": ObjectiveEntry("clipped:Clipped", "This is the clipped surrogate loss of PPO, GRPO and DAPO."),
+    "clipped": ObjectiveEntry(
+        "clipped:Clipped", "The surrogate loss of PPO, GRPO and DAPO clips the probability ratio."
+    ),
     "acpo": ObjectiveEntry(
         "acpo:Acpo",
         "ACPO bins tokens by probability, and widens each bin's clip range with the standard deviation of its ratios.",

@@ -25,7 +25,7 @@ def comparable(text: str) -> str:
     return "".join(text.split()).lower()
 
 
-def holding_their_solution(problems: Sequence[Problem], prompts: Sequence[str]) -> list[Problem]:
+def find_leaked_solutions(problems: Sequence[Problem], prompts: Sequence[str]) -> list[Problem]:
     """Return the problems whose prompt holds their worked solution, or states their answer as the answer."""
     return [
         problem
@@ -49,7 +49,7 @@ def shared_instructions(sample: Iterable[Problem]) -> set[tuple[str, str]]:
     return instructions - {("", "")}
 
 
-def also_trained_on(
+def find_train_overlap(
     held_out: Sequence[Problem],
     train: Iterable[Problem],
     config: DataConfig,

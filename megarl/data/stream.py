@@ -15,41 +15,40 @@ class PromptStream:
     """
 
     def __init__(
-        self, problems: int, seed: int, shuffle: bool, epochs: int | None, ledger: DataCursor, multiple: int = 1
+        self, problems: int, seed: int, shuffle: bool, epochs: int | None, cursor: DataCursor, multiple: int = 1
     ) -> None:
         """Start at the cursor. Each epoch is shuffled, and then cut to a multiple of `multiple` problems."""
         self._problems, self._seed, self._shuffle = problems, seed, shuffle
         self._epoch_length = problems - problems % multiple
         if not self._epoch_length:
             raise UserError(f"data.drop_last leaves no step: rollout.prompts is above the {problems} problems.")
-        if ledger.problems not in (None, self._epoch_length):
+        if cursor.problems not in (None, self._epoch_length):
             raise UserError(
-                f"The run was trained on {ledger.problems} problems an epoch, and these settings give "
-                f"{self._epoch_length}. "
-                "Restore them, or start a new run.dir with model.path set to the checkpoint."
+                f"The run was trained on {cursor.problems} problems an epoch, and these settings give "
+                f"{self._epoch_length}. Restore them, or start a new run.dir with model.path set to the checkpoint."
             )
         self._end = epochs * self._epoch_length if epochs else math.inf
-        self._reissue = list(ledger.pending)
+        self._reissue = list(cursor.pending)
         self._order: tuple[int, Ints] | None = None
-        self.ledger = replace(ledger, problems=self._epoch_length)
+        self.cursor = replace(cursor, problems=self._epoch_length)
 
     @property
     def remaining(self) -> float:
         """The number of positions left to hand out, which is infinite without a limit on epochs."""
-        return len(self._reissue) + max(self._end - self.ledger.issued, 0)
+        return len(self._reissue) + max(self._end - self.cursor.issued, 0)
 
     def issue(self, count: int) -> list[int]:
         """Return up to `count` next positions. Those that were pending when the run was resumed come first."""
         again, self._reissue = self._reissue[:count], self._reissue[count:]
-        start = self.ledger.issued
+        start = self.cursor.issued
         fresh = range(start, int(min(start + count - len(again), self._end)))
-        self.ledger = replace(self.ledger, issued=start + len(fresh), pending=(*self.ledger.pending, *fresh))
+        self.cursor = replace(self.cursor, issued=start + len(fresh), pending=(*self.cursor.pending, *fresh))
         return [*again, *fresh]
 
-    def settle(self, positions: list[int]) -> DataCursor:
+    def mark_trained(self, positions: list[int]) -> DataCursor:
         """Mark these positions as trained, and return the new cursor."""
-        self.ledger = replace(self.ledger, pending=tuple(sorted({*self.ledger.pending} - {*positions})))
-        return self.ledger
+        self.cursor = replace(self.cursor, pending=tuple(sorted({*self.cursor.pending} - {*positions})))
+        return self.cursor
 
     def problem_at(self, position: int) -> int:
         """Return the index of the problem at a position."""

@@ -9,7 +9,7 @@ from typing import Any
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
 from megarl.core.records import Notice, Problem, prompt_text
-from megarl.data.leaks import also_trained_on, holding_their_solution, shared_instructions
+from megarl.data.leaks import find_leaked_solutions, find_train_overlap, shared_instructions
 from megarl.data.prompts import PromptSet
 from megarl.envs.preview import Preview, Prompted
 from megarl.rewards.built_in import MATH_REWARDS, gold_response
@@ -51,7 +51,7 @@ async def check_sample(config: Config, previews: list[Preview], scorer: Scorer) 
     problems = [preview.problem for preview in previews]
     prompts = [prompt_text(preview.context.prompt or "") for preview in previews]
     warnings = []
-    if leaked := holding_their_solution(problems, prompts):
+    if leaked := find_leaked_solutions(problems, prompts):
         warnings.append(
             f"{len(leaked)} of {len(previews)} sampled prompts hold their own solution, such as {_name(leaked[0])}. "
             "Check data.prompt_key and data.template"
@@ -86,7 +86,7 @@ def check_overlap(config: Config, train: Sequence[Problem], held_out: Sequence[P
         for problems in (held_out, train)
     ]
     if not (
-        seen := also_trained_on(list(_scanned(held_out)), _scanned(train), config.data, set().union(*instructions))
+        seen := find_train_overlap(list(_scanned(held_out)), _scanned(train), config.data, set().union(*instructions))
     ):
         return []
     at_least = "at least " if max(len(train), len(held_out)) > SCANNED_ROWS else ""

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from megarl.core.errors import UserError
 from megarl.core.records import Floats, Group, Ints, Row, Score
-from megarl.data.reading.readers import parse_json_line
+from megarl.data.reading.text import parse_json_line
 from megarl.models.architecture import Architecture
 
 FORMAT_VERSION = 2  # The newest that can be read.

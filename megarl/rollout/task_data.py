@@ -68,7 +68,7 @@ class TaskData:
     def mark_trained(self, assignments: Sequence[Assignment]) -> DataCursor:
         """Record that this task's prompts among `assignments` have been trained on, and return the cursor."""
         own = [each.position for each in assignments if each.task_name == self.spec.name and each.position is not None]
-        return self._stream.settle(own)
+        return self._stream.mark_trained(own)
 
     def for_evaluation(self, first_index: int = 0) -> list[Assignment]:
         """Return the held-out prompts. Their seeds never change, so two evaluations differ only by the weights."""

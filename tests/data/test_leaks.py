@@ -4,7 +4,7 @@ import pytest
 
 from megarl.config.schema import Config, DataConfig
 from megarl.core.records import Problem
-from megarl.data.leaks import also_trained_on, holding_their_solution
+from megarl.data.leaks import find_leaked_solutions, find_train_overlap
 from megarl.rollout.data_checks import check_overlap
 
 WORKING = "Two apples and three more apples make five."
@@ -12,7 +12,7 @@ WORKING = "Two apples and three more apples make five."
 
 def leaked(*rows):
     problems = [Problem(prompt, answer, "set", solution=WORKING) for prompt, answer in rows]
-    return [problem.answer for problem in holding_their_solution(problems, [prompt for prompt, _ in rows])]
+    return [problem.answer for problem in find_leaked_solutions(problems, [prompt for prompt, _ in rows])]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_copies_of_a_problem_are_found_across_spacing_systems_and_verls_instruct
         Problem(chat("", "What is 2+2? End with ####."), "4", "train", {"question": "What is 2+2?"}),
     ]
     held_out = [Problem(text, "", "test") for text in ("what is \\(1+1\\)?", "What is 1+11?", "What is 2+2?")]
-    assert also_trained_on(held_out, train, DataConfig()) == [held_out[0], held_out[2]]
+    assert find_train_overlap(held_out, train, DataConfig()) == [held_out[0], held_out[2]]
 
 
 @pytest.mark.parametrize("held_out_form", ["{}", "{} Put the final answer in a box."])
@@ -70,4 +70,4 @@ def test_the_same_question_about_other_choices_is_another_problem():
         return Problem("Which is true?", "A", "set", {"choices": list(choices)})
 
     config = DataConfig(template="{prompt}\n{choices}")
-    assert also_trained_on([asked("a", "b"), asked("c", "d")], [asked("c", "d")], config) == [asked("c", "d")]
+    assert find_train_overlap([asked("a", "b"), asked("c", "d")], [asked("c", "d")], config) == [asked("c", "d")]

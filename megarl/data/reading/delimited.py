@@ -82,8 +82,8 @@ def _rows(path: Path, above: int, separator: str, **dialect: Any) -> Iterator[tu
 def _tab_separated_rows(path: Path, above: int) -> Iterator[tuple[int, list[str]]]:
     """Yield a TSV's rows like `_rows`, deciding whether its quotes delimit cells or are part of the text.
 
-    Spreadsheets quote a TSV's cells, and most other programs do not.
-    Quotes count as text from the first row in which they are unbalanced or would swallow other rows.
+    Spreadsheets quote a TSV's cells, and most other programs do not. Quotes count as text from the first row in which
+    they are unbalanced or would swallow other rows.
     """
     width, is_quoted = 0, False
     try:

@@ -1,4 +1,8 @@
-"""Reads one data file according to its format. Each record is paired with its place, for error messages."""
+"""Reads one data file according to its format. Each record is paired with its place, for error messages.
+
+JSON is parsed by the standard library. `datasets.load_dataset("json")` turns the answer "2020-01-01" into a date,
+refuses integers beyond 64 bits, and names no line in its errors.
+"""
 
 import io
 import json
@@ -12,7 +16,7 @@ from megarl.data.numbers import parse_float
 from megarl.data.reading.delimited import read_delimited
 from megarl.data.reading.nested import flatten_document
 from megarl.data.reading.tables import KnownColumns
-from megarl.data.reading.text import MAX_DOCUMENT, parse_json, read_lines
+from megarl.data.reading.text import MAX_DOCUMENT, parse_json, parse_json_line, read_lines
 from megarl.data.reading.workbooks import read_workbook
 
 Records = Iterator[tuple[str, dict[str, Any]]]
@@ -45,10 +49,7 @@ def _read_json_lines(path: Path) -> Records:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             place = f"{name}, line {number}"
-            record = parse_json(line, place, _decode_exactly)
-            if not isinstance(record, dict):
-                raise UserError(f"{place} must be one JSON object, not a {type(record).__name__}.")
-            yield place, record
+            yield place, parse_json_line(line, place, _decode_exactly)
 
 
 def _read_document(path: Path) -> Records:

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import parse_qsl
 
 from megarl.core.errors import UserError, missing_path
@@ -13,7 +12,6 @@ from megarl.data.fields import with_plain_names
 from megarl.data.reading.formats import READERS, Records, numbered
 from megarl.data.reading.shards import folder_files, format_suffix, glob_files, glob_stem, is_glob, uncompressed_name
 from megarl.data.reading.tables import KnownColumns
-from megarl.data.reading.text import parse_json
 
 _HUB = "hf://"
 
@@ -52,14 +50,6 @@ def read_written_records(source: Source, columns: KnownColumns, streaming: bool 
             yield from READERS[format_suffix(path)](path, columns)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def parse_json_line(line: str | bytes, place: str) -> dict[str, Any]:
-    """Parse a line that must hold one JSON object."""
-    record = parse_json(line, place)
-    if not isinstance(record, dict):
-        raise UserError(f"{place} must be one JSON object, not a {type(record).__name__}.")
-    return record
 
 
 def _source(setting: str, given: str) -> Source:

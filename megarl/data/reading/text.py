@@ -51,6 +51,14 @@ def parse_json(text: str | bytes, place: str, decode: Callable[[Any], Any] = jso
     return value
 
 
+def parse_json_line(line: str | bytes, place: str, decode: Callable[[Any], Any] = json.loads) -> dict[str, Any]:
+    """Parse a line that must hold one JSON object."""
+    record = parse_json(line, place, decode)
+    if not isinstance(record, dict):
+        raise UserError(f"{place} must be one JSON object, not a {type(record).__name__}.")
+    return record
+
+
 def check_characters(value: Any, what: str, place: str) -> None:
     """Refuse a lone surrogate anywhere in a value. JSON can encode one, but a tokenizer cannot."""
     if isinstance(value, str):
