@@ -122,7 +122,10 @@ class RolloutConfig:
     )
     hang_minutes: float = setting(10.0, "Replace a server that has not answered for this many minutes.", above=0)
     max_restarts: int = setting(
-        3, "Replace lost servers at most this many times within one step. One more loss stops the run.", at_least=0
+        3,
+        "Replace lost servers at most this many times during any one rollout, evaluation or weight sync. One more "
+        "loss stops the run.",
+        at_least=0,
     )
 
     @property
