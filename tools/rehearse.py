@@ -1,4 +1,4 @@
-"""Run the GPU trainer at full size without a GPU, and compare its memory with `megarl plan`'s."""
+"""Run the GPU trainer at full size on fake tensors, and compare its peak memory with the estimate of `megarl plan`."""
 
 import contextlib
 import json
@@ -23,13 +23,16 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 def main(
     conf: Annotated[Path, typer.Argument(help="A YAML config, or a recipe's name.", show_default=False)],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="In all. Default: the config's, or 8 a node.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="Total number of GPUs. Default: the config's, or 8 for each node.")
+    ] = None,
     microbatches: Annotated[
-        int | None, typer.Option(min=1, help="In a step's last update. Default: as many as the peak needs.")
+        int | None,
+        typer.Option(min=1, help="Micro-batches in a step's last update. Default: enough to reach the peak."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real GPU is left alone.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Never touch a real GPU.
     # No response is scored, so a judge's settings are not needed.
     config = load_any_config(conf, ["reward.name=math", *(overrides or [])])
     gpus_per_node = spread_gpus(config, gpus)
@@ -39,6 +42,7 @@ def main(
 
 
 def _describe(result: dict[str, Any]) -> list[str]:
+    """Return the lines of the report for a terminal."""
     layout = " ".join(f"{name}={size}" for name, size in result["layout"].items())
     return [
         f"{layout}, with rows of up to {result['longest_row']:,} tokens",
@@ -49,7 +53,7 @@ def _describe(result: dict[str, Any]) -> list[str]:
             f"{sum(phase['syncs_by_line'].values()):11}{sum(phase['collectives'].values()):13}"
             for phase in result["phases"]
         ),
-        f"\nThe peak is {result['peak_bytes'] / GIB:.2f} GiB. The plan's is {result['planned_bytes'] / GIB:.2f}.",
+        f"\nPeak memory: {result['peak_bytes'] / GIB:.2f} GiB. Planned: {result['planned_bytes'] / GIB:.2f} GiB.",
     ]
 
 

@@ -46,7 +46,7 @@ EXPERTS = {
 
 @pytest.fixture(scope="module")
 def process():
-    """One that imports Megatron once, and has not been made a CPU rank."""
+    """A process that imports Megatron once, and has not been patched to be a CPU rank."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hide_gpus) as pool:
         yield pool
 
@@ -56,7 +56,7 @@ def _hide_gpus():
 
 
 def _with_fault(fault, *arguments):
-    from tools.rehearsal.stand_ins import import_trainer
+    from tools.rehearsal.patches import import_trainer
 
     import_trainer()
     with mock.patch(*fault) if fault else nullcontext():
@@ -65,7 +65,7 @@ def _with_fault(fault, *arguments):
 
 @pytest.fixture
 def short_rehearsal(process):
-    """Of a model at its full width, with few layers."""
+    """A function that rehearses a model at its full width, with few layers."""
 
     def run(shape, layers, gpus, settings, microbatches=None, fault=None):
         config = load_any_config(ROOT / "conf/grpo_qwen2_5_7b.yaml", settings.split())
@@ -191,7 +191,7 @@ def join_without_gloo(*_):
     dist.init_process_group("nccl")
 
 
-def stay_away(_offloaded):
+def skip_reload(_offloaded):
     pass
 
 
@@ -208,7 +208,7 @@ def read_every_loss(_aggregator, values, *_):
         (("megarl.models.rope.to_device", left_on_the_cpu), "both the CPU and the GPU, at megarl.models.rope"),
         (("megarl.trainer.head.Head.all_reduce", reduce_on_the_cpu), "allreduce over nccl was given a CPU tensor"),
         (("tools.rehearsal.rank.join_ranks", join_without_gloo), "all_gather_object sent an object over NCCL"),
-        (("megarl.trainer.offload.Offloaded.reload", stay_away), "a tensor that is offloaded"),
+        (("megarl.trainer.offload.Offloaded.reload", skip_reload), "a tensor that is offloaded"),
     ],
 )
 def test_a_planted_fault_ends_the_rehearsal(fault, message, short_rehearsal):
@@ -235,20 +235,20 @@ class Traffic(FakeGpu):
 
 
 def _head_traffic(positions, vocabulary, hidden, chunk):
-    from tools.rehearsal import stand_ins
+    from tools.rehearsal import patches
 
     gpu = Traffic()
-    stand_ins.install(gpu, mock.Mock(), rank=0, ranks=4)
+    patches.install(gpu, mock.Mock(), rank=0, ranks=4)
     dist.init_process_group("nccl")
-    with gpu.running(), gpu.ledger.phase("head"):
+    with gpu.running(), gpu.recorder.phase("head"):
         inputs = [torch.empty(rows, hidden, dtype=torch.bfloat16, device=DEVICE) for rows in (positions, vocabulary)]
         head, targets = Head(4 * vocabulary, 1, chunk, dist.group.WORLD), inputs[0].new_empty(positions, dtype=int)
         head(*(tensor.requires_grad_() for tensor in inputs), targets)[0].sum().backward()
-    return gpu.moved, gpu.ledger.phases[0].collectives.total()
+    return gpu.moved, gpu.recorder.phases[0].collectives.total()
 
 
 def _forked(function, *arguments):
-    from tools.rehearsal.stand_ins import import_trainer
+    from tools.rehearsal.patches import import_trainer
 
     import_trainer()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

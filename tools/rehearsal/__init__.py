@@ -1,1 +1,1 @@
-"""One rank of the GPU trainer, run without a GPU. docs/memory.md describes it."""
+"""The rehearsal, which runs ranks of the GPU trainer on fake CUDA tensors. docs/memory.md describes it."""

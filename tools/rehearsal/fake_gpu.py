@@ -1,4 +1,4 @@
-"""A GPU that computes nothing. Its tensors have shapes and no values, while the host's tensors stay real."""
+"""A fake GPU, whose tensors have shapes but no values. Tensors on the host stay real."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,48 +21,51 @@ from torch.utils._pytree import arg_tree_leaves, tree_leaves
 
 from megarl.core.errors import RunError
 
-from .ledger import Ledger, calling_line
-from .shortcuts import Shortcuts
+from .op_cache import OpCache
+from .recorder import Recorder, calling_line
 
 DEVICE = torch.device("cuda", 0)
 aten, _DEVICE_OF = torch.ops.aten, torch.ops.prim.device.default
 
 
-class Fault(RunError):
-    """The trainer did what would fail on a GPU."""
+class GpuMisuse(RunError):
+    """The trainer did something that would fail on a real GPU."""
 
     @classmethod
-    def here(cls, what: str) -> "Fault":
+    def here(cls, what: str) -> "GpuMisuse":
+        """Return the error, with the line of megarl or Megatron that is running."""
         return cls(f"{what}, at {calling_line()}.")
 
 
 class FakeGpu(TorchDispatchMode):
-    """Sees every operator, checks it, and enters it in the ledger. Whatever is read from the GPU is all ones."""
+    """Intercepts every torch operator, checks it and records it. Any value that is read from the GPU is 1."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger, self._fakes = Ledger(), FakeTensorMode(allow_non_fake_inputs=True)
-        self._shortcuts = Shortcuts(self._fakes, DEVICE)
-        self.backends: dict[str, str] = {}  # By process group's name, as the trainer asked for them.
+        self.recorder, self._fakes = Recorder(), FakeTensorMode(allow_non_fake_inputs=True)
+        self._op_cache = OpCache(self._fakes, DEVICE)
+        self.backends: dict[str, str] = {}  # The backend that the trainer asked for, by process group name.
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Make the CUDA tensors of the block fake."""
         with self._fakes, self:
             yield
 
-    def sends_objects(self, name: str, group: dist.ProcessGroup) -> None:
+    def record_object_collective(self, name: str, group: dist.ProcessGroup) -> None:
+        """Record a collective on Python objects, which must use gloo."""
         if "gloo" not in self.backends[group.group_name]:
-            raise Fault.here(f"{name} sent an object over NCCL")
-        self.ledger.sent("gloo", name)
+            raise GpuMisuse.here(f"{name} sent an object over NCCL")
+        self.recorder.record_collective("gloo", name)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is _DEVICE_OF:  # By far the most frequent.
+        if operator is _DEVICE_OF:  # It is by far the most frequent operator, so it is answered first.
             return args[0].fake_device
         kwargs = kwargs or {}
         tensors = [leaf for leaf in arg_tree_leaves(*args, **kwargs) if isinstance(leaf, Tensor)]
         on_gpu = [tensor for tensor in tensors if isinstance(tensor, FakeTensor)]
         if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in on_gpu):
-            raise Fault.here(f"{operator} was given a tensor that is offloaded")
+            raise GpuMisuse.here(f"{operator} was given a tensor that is offloaded")
         if operator.namespace == "c10d":
             return self._collective(operator, args, tensors)
         target = kwargs.get("device")
@@ -73,31 +76,31 @@ class FakeGpu(TorchDispatchMode):
             result = self._on_gpu(operator, args, kwargs, tensors)
         for leaf in [] if operator.is_view else tree_leaves(result):
             if isinstance(leaf, FakeTensor) and leaf.fake_device.type == "cuda":
-                self.ledger.allocated(leaf.untyped_storage())
+                self.recorder.record_allocation(leaf.untyped_storage())
         return result
 
     def _on_host(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with unset_fake_temporarily():
-            if operator is aten.empty.memory_format and kwargs.get("pin_memory"):  # Counted, and not allocated.
+            if operator is aten.empty.memory_format and kwargs.get("pin_memory"):  # Counted but not allocated.
                 result = torch.empty((), dtype=kwargs.get("dtype")).expand(args[0])
-                self.ledger.pinned(result.nbytes)
+                self.recorder.record_pinned(result.nbytes)
                 return result
             return operator(*args, **kwargs)
 
     def _on_gpu(self, operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         if _indexing_waits(operator, args):
-            self.ledger.synchronized()
+            self.recorder.record_sync()
         try:
-            return self._shortcuts.call(operator, args, kwargs, tensors)
+            return self._op_cache.call(operator, args, kwargs, tensors)
         except FakeTensorDeviceMismatchError as error:
-            raise Fault.here(f"{operator} was given tensors on both the CPU and the GPU") from error
+            raise GpuMisuse.here(f"{operator} was given tensors on both the CPU and the GPU") from error
         except DynamicOutputShapeException as error:
-            raise Fault.here(f"{operator} cannot be rehearsed: the size of its result depends on values") from error
+            raise GpuMisuse.here(f"{operator} cannot be rehearsed: the size of its result depends on values") from error
         except DataDependentOutputException as error:
-            raise Fault.here(f"{operator} cannot be rehearsed: it waits for the GPU's values") from error
+            raise GpuMisuse.here(f"{operator} cannot be rehearsed: it waits for the GPU's values") from error
 
     def _transfer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result of an operator that moves values between the host and the GPU, and None for any other."""
+        """Return the result of an operator that copies between the host and the GPU, or None for any other."""
         result: Any
         if operator is aten._local_scalar_dense.default:
             result, is_blocking = 1.0 if args[0].is_floating_point() else 1, True
@@ -115,24 +118,27 @@ class FakeGpu(TorchDispatchMode):
         else:
             return None
         if is_blocking:
-            self.ledger.synchronized()
+            self.recorder.record_sync()
         return result
 
     def _collective(self, operator: Any, args: Any, tensors: list[Tensor]) -> Any:
-        """No other rank exists, so every tensor stays as it is."""
+        """Check and record a collective. No other rank exists, so its tensors stay as they are."""
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
         name = operator.__name__.removesuffix(".default").strip("_")
         # A group with both backends would take a CPU tensor, and silently send it the slow way.
         backend = "gloo" if self.backends[group.group_name] == "gloo" else "nccl"
         if name != "barrier" and any(tensor.is_cuda != (backend == "nccl") for tensor in tensors):
-            raise Fault.here(f"{name} over {backend} was given a {'CPU' if backend == 'nccl' else 'GPU'} tensor")
-        self.ledger.sent(backend, name)
+            raise GpuMisuse.here(f"{name} over {backend} was given a {'CPU' if backend == 'nccl' else 'GPU'} tensor")
+        self.recorder.record_collective(backend, name)
         work = FakeWork().boxed()
         return (args[0], work) if len(operator._schema.returns) == 2 else work
 
 
 def _indexing_waits(operator: Any, args: Any) -> bool:
-    """An index on the CPU is copied over at once. A mask is turned into positions, unless one number is assigned."""
+    """Return whether an indexing operator makes the host wait for the GPU.
+
+    An index on the CPU takes a blocking copy. A boolean mask is turned into positions, unless a scalar is assigned.
+    """
     if operator not in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
         return False
     indices = [index for index in args[1] if index is not None]

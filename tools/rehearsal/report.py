@@ -1,4 +1,4 @@
-"""From a config to the figures of its rehearsal."""
+"""Rehearsing a config on each distinct rank, and summarising the result."""
 
 import multiprocessing
 from collections import Counter
@@ -25,17 +25,20 @@ _LINES_SHOWN = 12
 def rehearse(
     config: Config, model: Architecture, gpus_per_node: int, microbatches: int | None = None
 ) -> dict[str, Any]:
-    """Call this only in a process that has not imported Megatron for another purpose."""
+    """Return the rehearsal's report, as `tools/rehearse.py --json` prints it.
+
+    This patches torch and Megatron, so call it only in a process that uses them for nothing else.
+    """
     job, notes = _job(config, model, gpus_per_node)
 
     # torch is slow to import, so a mistake in the config is reported first.
+    from .patches import import_trainer
     from .rank import rehearse_rank
-    from .stand_ins import import_trainer
 
     import_trainer()
     ranks, pinned = {}, 0
     for rank in _distinct_ranks(job):
-        # A process for each, since Megatron keeps its groups and buffers in globals.
+        # Each rank gets a process of its own, since Megatron keeps its groups and buffers in globals.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             ranks[rank], rank_pinned = pool.submit(rehearse_rank, job, rank, microbatches).result()
         pinned = max(pinned, rank_pinned)
@@ -71,7 +74,7 @@ def rehearse(
 
 
 def _job(config: Config, model: Architecture, gpus: int) -> tuple[Job, list[str]]:
-    """Checked and placed as `megarl plan` does, with what could not be rehearsed as asked."""
+    """Check and place the run as `megarl plan` does. Also return a note on each setting that cannot be rehearsed."""
     machine = planned_machine("H100", gpus)
     layout = plan_layout(config.parallel, model, count_ranks(config, gpus), True, config.fp8.recipe)
     asked, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, spread=False)
@@ -89,9 +92,13 @@ def _job(config: Config, model: Architecture, gpus: int) -> tuple[Job, list[str]
 
 
 def _distinct_ranks(job: Job) -> list[int]:
-    """Of each distinct stage: the rank that gathers its weights, and those that gather the most keys."""
+    """Return the ranks worth rehearsing.
+
+    For each distinct pipeline stage, they are the rank that gathers its weights and the context-parallel rank that
+    gathers the most keys.
+    """
     layout, firsts = job.layout, dict[object, int]()
-    for stage in range(layout.pp):  # Of middle stages with the same layers, the first has the most in flight.
+    for stage in range(layout.pp):  # Among equal middle stages, the first has the most micro-batches in flight.
         firsts.setdefault((stage == 0, stage == layout.pp - 1, layout.stage_layers[stage :: layout.pp]), stage)
     batches = fullest_batches(job.config, layout, longest_row(job.config, job.model.architecture))
     keys = max((batch.keys for batch in batches), key=max)

@@ -1,4 +1,4 @@
-"""The rollouts that are rehearsed: the fullest micro-batches, and no more of them than the peak needs."""
+"""Synthetic rollouts with the largest micro-batches that a config allows, and just enough of them to reach the peak."""
 
 from collections.abc import Iterator
 from itertools import count, cycle, groupby, islice
@@ -15,16 +15,19 @@ from megarl.trainer.batching.packing import Plan
 _EMPTY_ROW = Row(np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
-class Script:
-    """All of one rollout's micro-batches have the same number of tokens, and go to the first replica."""
+class SyntheticRollouts:
+    """Makes the rollouts, and replaces the packer.
+
+    All of one rollout's micro-batches have the same number of tokens, and go to the first data-parallel rank.
+    """
 
     def __init__(self, job: Job, microbatches: int | None) -> None:
         self._job, self._microbatches = job, microbatches
         self._batches: list[Ints] = []
-        self.hidden_shape: list[int] = []  # Of what pipeline stages hand on.
+        self.hidden_shape: list[int] = []  # The shape of the hidden states that pipeline stages send each other.
 
     def rollouts(self) -> Iterator[tuple[Rollout, int]]:
-        """Each with the number of rows in its mini-batches."""
+        """Yield each rollout, with the number of rows in each of its mini-batches."""
         config, layout, model = self._job.config, self._job.layout, self._job.model.architecture
         shapes = fullest_batches(config, layout, longest_row(config, model))
         for tokens, alike in groupby(shapes, lambda shape: shape.tokens):
@@ -33,11 +36,15 @@ class Script:
             yield self._rollout(self._minibatches(list(alike)))
 
     def plan(self, _: RolloutIndex, rows: Ints, *__: Any) -> Plan:
-        mine = [batch for batch in self._batches if np.isin(batch, rows).any()]
-        return [mine, *([[batch[:0] for batch in mine]] * (self._job.layout.dp - 1))]
+        """Replace `plan_microbatches`: return the current rollout's fixed micro-batches that hold any of `rows`."""
+        local = [batch for batch in self._batches if np.isin(batch, rows).any()]
+        return [local, *([[batch[:0] for batch in local]] * (self._job.layout.dp - 1))]
 
     def _minibatches(self, shapes: list[BatchShape]) -> list[list[BatchShape]]:
-        """Only a rollout's later updates read stored log-probs, so a config that has such gets two updates."""
+        """Return the shapes of each mini-batch's micro-batches.
+
+        A config with several updates in a step gets two, since only the later ones read stored log-probs.
+        """
         config, layout = self._job.config, self._job.layout
         first = [shapes[:1]] if config.train.minibatch_rows else []
         # One more than a pipeline has in flight, since the schedule keeps the one before.
@@ -62,6 +69,6 @@ class Script:
 
 
 def _group_rows(group: GroupShape, tokens: Iterator[int]) -> list[Row]:
-    """Each prompt and each response repeats a token of its own, so that nothing else is shared."""
+    """Return a group's rows. Each prompt and response repeats a token of its own, so that only prompts are shared."""
     prompt, logprobs = np.full(group.prompt, next(tokens)), np.zeros(group.response, np.float32)
     return [Row(prompt, np.full(group.response, next(tokens)), logprobs) for _ in range(group.rows)]

@@ -1,4 +1,4 @@
-"""A micro-batch's tree as the tensors that this rank feeds its model."""
+"""Turning a micro-batch's rows into the tensors that this rank feeds its model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ from megarl.trainer.batching.tree import Tree, build_tree
 
 @dataclass(frozen=True)
 class Predictions:
-    """The distinct (position, next token) pairs that the rows train. Context-parallel ranks divide them."""
+    """The distinct (position, next token) pairs that a micro-batch trains.
+
+    Rows that share a prefix share its pairs, so each is computed once, by the context-parallel rank with its position.
+    """
 
     count: int
     local: Tensor  # [local pairs]: the numbers of the pairs that this rank computes.
@@ -33,13 +36,15 @@ class Predictions:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    row_numbers: Ints
-    size: int
-    flops: int  # Of a forward pass, over all the ranks that share it.
-    tokens: Tensor
+    """The inputs of one forward pass, and the map from its outputs back to rows."""
+
+    row_numbers: Ints  # [rows]: each row's number in the rollout.
+    size: int  # The number of packed tokens, without padding.
+    flops: int  # The FLOPs of a forward pass, summed over the ranks that take part.
+    tokens: Tensor  # [1, this rank's tokens]
     attention: TreeParams
     predictions: Predictions
-    mask: Tensor  # [rows, longest response]
+    mask: Tensor  # [rows, longest response]: true at output tokens, and false at padding.
 
     def pad(
         self, by_row: dict[int, NDArray[Any]], dtype: DTypeLike = np.float32, token_shape: tuple[int, ...] = ()
@@ -51,7 +56,7 @@ class MicroBatch:
         return to_device(padded, self.mask.device)
 
     def per_row(self, values: Ints | Floats) -> Tensor:
-        """These rows' entries, from an array with one for each row of the rollout."""
+        """Select these rows' entries, [rows], from an array with one for each row of the rollout."""
         return to_device(values[self.row_numbers], self.mask.device)
 
 
@@ -60,10 +65,11 @@ LazyBatch = Callable[[], MicroBatch]
 
 
 def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool) -> MicroBatch:
+    """Pack rows into a prefix tree, and return this context-parallel rank's inputs for `model`."""
     layout, device = model.layout, model.device
     tree = build_tree([row.input_ids for row in rows], share_prefixes, layout.token_multiple)
     spans = [_context_spans(len(tree.tokens), rank, layout.cp) for rank in range(layout.cp)]
-    # Where each token is once all ranks' keys are gathered, in rank order.
+    # Each token's offset once all context-parallel ranks' tokens are gathered in rank order.
     gathered_at = np.argsort(np.concatenate([np.arange(s.start, s.stop) for own in spans for s in own]))
     context_rank = parallel_state.get_context_parallel_rank()
     local = np.concatenate([np.arange(span.start, span.stop) for span in spans[context_rank]])
@@ -73,14 +79,10 @@ def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share
 
     lengths = np.array([len(row.output_ids) for row in rows], np.int64)
     mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
-    sources = [path[len(row.prompt_ids) - 1 :] for path, row in zip(tree.paths, rows, strict=True)]
-    pairs = [source << 32 | row.output_ids for source, row in zip(sources, rows, strict=True)]
-    distinct, pair_of_token = np.unique(np.concatenate([np.zeros(0, np.int64), *pairs]), return_inverse=True)
-    of_slot = np.full(mask.shape, len(distinct))
-    of_slot[mask] = pair_of_token
-    owner, position = np.divmod(gathered_at[distinct >> 32], len(local))
-    mine = np.flatnonzero(owner == context_rank)
-    predictions = Predictions(len(distinct), *map(tensor, (mine, position[mine], distinct[mine] & 0xFFFFFFFF, of_slot)))
+    offsets, targets, index_of_token = _distinct_predictions(tree, rows, mask)
+    owners, positions = np.divmod(gathered_at[offsets], len(local))
+    owned = np.flatnonzero(owners == context_rank)
+    predictions = Predictions(len(targets), *map(tensor, (owned, positions[owned], targets[owned], index_of_token)))
 
     bounds, kernels = tensor(np.array([0, len(tree.tokens)], np.int32)), model.kernels
     runs = list(_query_runs(tree, spans[context_rank], gathered_at))
@@ -94,14 +96,27 @@ def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share
         rotation=rotation(model.architecture, tensor(tree.positions[local]), model.config.params_dtype, kernels.te),
     )
     tokens = tensor(tree.tokens[local])[None]
-    flops = Flops.of(model.architecture).total(
-        tree.size, int(tree.positions[: tree.size].sum()) + tree.size, len(distinct)
-    )
+    query_key_pairs = int(tree.positions[: tree.size].sum()) + tree.size
+    flops = Flops.of(model.architecture).total(tree.size, query_key_pairs, predictions.count)
     return MicroBatch(row_numbers, tree.size, flops, tokens, attention, predictions, to_device(mask, device))
 
 
+def _distinct_predictions(tree: Tree, rows: Sequence[Row], mask: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
+    """Return each distinct pair's offset in the tree and its next token, and `Predictions.index_of_token`."""
+    # An output token is predicted from the token before it. Both go into one integer, which np.unique can compare.
+    offsets = [path[len(row.prompt_ids) - 1 :] for path, row in zip(tree.paths, rows, strict=True)]
+    pairs = [row_offsets << 32 | row.output_ids for row_offsets, row in zip(offsets, rows, strict=True)]
+    distinct, inverse = np.unique(np.concatenate([np.zeros(0, np.int64), *pairs]), return_inverse=True)
+    index_of_token = np.full(mask.shape, len(distinct))
+    index_of_token[mask] = inverse
+    return distinct >> 32, distinct & 0xFFFFFFFF, index_of_token
+
+
 def _context_spans(tokens: int, rank: int, ranks: int) -> list[range]:
-    """A rank holds two mirrored spans, since later tokens of a long row attend to more."""
+    """Return the spans of the packed tokens that a context-parallel rank holds.
+
+    Each rank gets an early and a late span, which balances the work, since later tokens attend to more keys.
+    """
     if ranks == 1:
         return [range(tokens)]
     width = tokens // (2 * ranks)
@@ -109,6 +124,7 @@ def _context_spans(tokens: int, rank: int, ranks: int) -> list[range]:
 
 
 def _query_runs(tree: Tree, spans: list[range], gathered_at: Ints) -> Iterator[QueryRun]:
+    """Yield the part of each segment that lies in this rank's spans, with the gathered keys that it attends to."""
     for number, span in enumerate(spans):
         for segment in tree.segments:
             end = segment.start + segment.length

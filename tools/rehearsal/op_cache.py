@@ -1,4 +1,4 @@
-"""Results of operators on fake tensors, several times faster than torch's own dispatch finds them."""
+"""A cache of operators' results on fake tensors, which is several times faster than torch's own dispatch."""
 
 from typing import Any
 
@@ -7,14 +7,18 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
 
-class Shortcuts:
-    """Every layer repeats the same calls. The first of each goes through torch, with all of its checks."""
+class OpCache:
+    """Remembers the shape of each call's result, since every layer repeats the same calls.
+
+    The first call with a given signature goes through torch, with all of its checks.
+    """
 
     def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
         self._mode, self._device = mode, device
         self._results: dict[Any, tuple[Any, ...] | None] = {}  # Shape, strides and dtype; None for a call in place.
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """Return the operator's result. `tensors` lists the tensors among its arguments."""
         if not tensors or not all(isinstance(tensor, FakeTensor) for tensor in tensors):
             return operator(*args, **kwargs)
         if operator.is_view:
@@ -45,5 +49,6 @@ def _signature(value: Any) -> Any:
 
 
 def _is_new(result: Tensor, inputs: list[Tensor]) -> bool:
+    """Return whether the result fills a storage of its own, which no input shares."""
     storage = result.untyped_storage()
     return storage.nbytes() == result.nbytes and all(storage is not tensor.untyped_storage() for tensor in inputs)

@@ -1,4 +1,4 @@
-"""What one rank allocates, waits for and sends, by phase and by the line of code that asks."""
+"""Recording one rank's GPU memory, host synchronizations and collectives, by phase and by line of code."""
 
 import math
 import sys
@@ -15,7 +15,9 @@ _BLOCK = 512  # torch's CUDA allocator rounds every size up to a multiple of thi
 
 
 @dataclass
-class Phase:
+class PhaseStats:
+    """What happened in one phase of a step, such as an update."""
+
     name: str
     peak_bytes: int = 0
     held_at_peak: dict[str, int] = field(default_factory=dict)  # By the line that allocated it.
@@ -25,59 +27,66 @@ class Phase:
 
     @property
     def own_syncs(self) -> int:
+        """The host synchronizations in megarl's own code, as opposed to Megatron's."""
         return sum(count for line, count in self.syncs.items() if line.startswith("megarl."))
 
 
 def calling_line() -> str:
-    """The innermost line of megarl or Megatron on the stack. What a plug-in does counts as its caller's."""
+    """Return the innermost line of megarl or Megatron on the stack. A plug-in's work is attributed to its caller."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not frame.f_globals.get("__name__", "").startswith(("megarl.", "megatron.")):
         frame = frame.f_back
     return f"{frame.f_globals['__name__']}:{frame.f_lineno}" if frame else "the rehearsal"
 
 
-class Ledger:
+class Recorder:
+    """Tracks the live GPU storages, and keeps statistics for each phase."""
+
     def __init__(self) -> None:
-        self.phases: list[Phase] = []
+        self.phases: list[PhaseStats] = []
         self.pinned_bytes = 0
-        self._phase, self._total = Phase("between"), 0
-        self._storages: dict[int, tuple[str, int]] = {}  # Each live one's line and size.
+        self._phase, self._total = PhaseStats("between"), 0
+        self._storages: dict[int, tuple[str, int]] = {}  # Each live storage's allocating line and size.
         self._held: Counter[str] = Counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._phase = Phase(name)
+        """Record the block as a new phase."""
+        self._phase = PhaseStats(name)
         self.phases.append(self._phase)
         self._change("", 0)
         yield
-        self._phase.final_bytes, self._phase = self._total, Phase("between")
+        self._phase.final_bytes, self._phase = self._total, PhaseStats("between")
 
-    def allocated(self, storage: UntypedStorage) -> None:
+    def record_allocation(self, storage: UntypedStorage) -> None:
         """Count a storage on the GPU for as long as it lives."""
         if id(storage) not in self._storages:
             self._storages[id(storage)] = calling_line(), 0
             weakref.finalize(storage, self._freed, id(storage))
-            self.resized(storage)
+            self.record_resize(storage)
 
-    def resized(self, storage: UntypedStorage) -> None:
+    def record_resize(self, storage: UntypedStorage) -> None:
+        """Update the size of a storage that is already counted."""
         line, before = self._storages[id(storage)]
         size = math.ceil(storage.nbytes() / _BLOCK) * _BLOCK
         self._storages[id(storage)] = line, size
         self._change(line, size - before)
 
-    def workspace(self, name: str, size: int) -> None:
-        """Memory that a kernel takes and gives back before it returns."""
+    def record_workspace(self, name: str, size: int) -> None:
+        """Count memory that a kernel allocates and frees before it returns."""
         self._change(name, size)
         self._change(name, -size)
 
-    def pinned(self, size: int) -> None:
-        """torch's host allocator rounds up to a power of two, and keeps what it has taken."""
+    def record_pinned(self, size: int) -> None:
+        """Count pinned host memory, which torch rounds up to a power of two and never frees."""
         self.pinned_bytes += 1 << (size - 1).bit_length()
 
-    def synchronized(self) -> None:
+    def record_sync(self) -> None:
+        """Count one wait of the host for the GPU."""
         self._phase.syncs[calling_line()] += 1
 
-    def sent(self, backend: str, operation: str) -> None:
+    def record_collective(self, backend: str, operation: str) -> None:
+        """Count one collective."""
         self._phase.collectives[f"{backend} {operation}"] += 1
 
     def _freed(self, key: int) -> None:

@@ -1,4 +1,4 @@
-"""Everything that the rehearsal replaces, each with its reason. The process is of no other use afterwards."""
+"""Everything that the rehearsal patches, each with its reason. The patches cannot be undone."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ from megarl.core.errors import UserError
 from megarl.platform.device import activate
 
 from .fake_gpu import DEVICE, FakeGpu
-from .rows import Script
+from .rows import SyntheticRollouts
 
 # Each stage's process would otherwise spend seconds on these.
 _IMPORTED_ON_FIRST_USE = (
@@ -36,7 +36,7 @@ _IMPORTED_ON_FIRST_USE = (
 
 def _replace(owner: Any, **names: Any) -> None:
     for name, value in names.items():
-        getattr(owner, name)  # A stand-in for something that is gone would be silently unused.
+        getattr(owner, name)  # Fail if it is gone, since the patch would then do nothing.
         setattr(owner, name, value)
 
 
@@ -50,6 +50,7 @@ def _megatron(name: str) -> Any:
 
 @functools.cache
 def import_trainer() -> None:
+    """Import the trainer and Megatron as on a GPU, without the libraries that need a CUDA driver."""
     # These need a driver. Without the first two, Megatron takes its local layers and torch's AdamW.
     modules: dict[str, Any] = sys.modules
     modules.update(dict.fromkeys(["transformer_engine", "apex", "flash_attn", "cutlass"]))
@@ -62,6 +63,7 @@ def import_trainer() -> None:
 
 
 def _compiled_hooks() -> Path:
+    """Compile cuda_hooks.cpp unless it is cached, and return the library's path."""
     source, torch_folder = Path(__file__).with_name("cuda_hooks.cpp"), Path(torch.__file__).parent
     version = hashlib.sha256(source.read_bytes() + f"{torch.__version__} {torch_folder}".encode()).hexdigest()
     library = Path(torch.hub.get_dir()).with_name("megarl") / f"cuda_hooks-{version[:16]}.so"
@@ -78,23 +80,24 @@ def _compiled_hooks() -> Path:
     return library
 
 
-def install(gpu: FakeGpu, script: Script, rank: int, ranks: int) -> None:
-    _driver(gpu)
-    _tensor_methods(gpu)
-    _process_groups(gpu, rank, ranks)
-    _kernels(gpu)
-    _even_routing(gpu)
-    _neighbouring_stages(script)
+def install(gpu: FakeGpu, rollouts: SyntheticRollouts, rank: int, ranks: int) -> None:
+    """Patch this process to be rank `rank` of `ranks`, on the fake GPU."""
+    _patch_driver(gpu)
+    _patch_tensor_methods(gpu)
+    _patch_process_groups(gpu, rank, ranks)
+    _patch_kernels(gpu)
+    _patch_routing(gpu)
+    _patch_pipeline_shapes(rollouts)
     # There are no weights to read.
     _replace(sys.modules["megarl.checkpoint.loading"], open_reader=_nothing, load_shard=_nothing)
     # The packer would spread so few rows over all replicas, in micro-batches that are not full.
-    _replace(sys.modules["megarl.trainer.step_data"], plan_microbatches=script.plan)
+    _replace(sys.modules["megarl.trainer.step_data"], plan_microbatches=rollouts.plan)
     # A row without an advantage would not be computed, and an estimator may give any row none.
     _replace(sys.modules["megarl.trainer.trainer"], row_advantages=lambda index, *_: np.ones(len(index)))
 
 
 class _Stream:
-    """A stream or an event."""
+    """A CUDA stream or event that does nothing."""
 
     def record_event(self, *_: Any) -> "_Stream":
         return self
@@ -102,7 +105,7 @@ class _Stream:
     wait_stream = wait_event = record_event
 
 
-def _driver(gpu: FakeGpu) -> None:
+def _patch_driver(gpu: FakeGpu) -> None:
     torch.autograd.set_multithreading_enabled(False)  # Autograd's threads would each ask for a device.
     _replace(
         torch.cuda,
@@ -110,20 +113,20 @@ def _driver(gpu: FakeGpu) -> None:
         set_device=_nothing,
         current_device=lambda: DEVICE,
         is_current_stream_capturing=lambda: False,
-        synchronize=lambda *_: gpu.ledger.synchronized(),
+        synchronize=lambda *_: gpu.recorder.record_sync(),
         Stream=_Stream,
         current_stream=_Stream,
         stream=contextlib.nullcontext,
         manual_seed=_nothing,
         get_rng_state=_nothing,
     )
-    # Nothing is drawn, but recomputation saves and restores the random state.
+    # No random number is drawn, but recomputation saves and restores the random state.
     random = _megatron("tensor_parallel.random")
     _replace(random, _get_cuda_rng_state=_nothing, _set_cuda_rng_state=_nothing)
     _replace(random.CudaRNGStatesTracker, fork=lambda *_: contextlib.nullcontext())
 
 
-def _tensor_methods(gpu: FakeGpu) -> None:
+def _patch_tensor_methods(gpu: FakeGpu) -> None:
     def move_parameters(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
         for part in module.modules():
             for name, parameter in list(part.named_parameters(recurse=False)):
@@ -134,7 +137,7 @@ def _tensor_methods(gpu: FakeGpu) -> None:
 
     def resize(storage: torch.UntypedStorage, size: int, real: Any = torch.UntypedStorage.resize_) -> None:
         real(storage, size)
-        gpu.ledger.resized(storage)
+        gpu.recorder.record_resize(storage)
 
     def type_name(tensor: Tensor, dtype: torch.dtype | None = None) -> Any:
         if dtype:
@@ -143,13 +146,13 @@ def _tensor_methods(gpu: FakeGpu) -> None:
 
     _replace(torch.nn.Module, to=move_parameters)  # A real tensor cannot become a fake one in place.
     _replace(Tensor, pin_memory=lambda tensor: tensor)  # Pinning needs a driver.
-    _replace(torch.UntypedStorage, resize_=resize)  # Offloading does this, and it is no operator.
+    _replace(torch.UntypedStorage, resize_=resize)  # Offloading does this, and it bypasses the dispatcher.
     _replace(FakeTensor, type=type_name)  # The distributed optimizer reads it, and a fake tensor says "meta".
     _replace(FakeTensor, tolist=lambda tensor: tensor.cpu().tolist())  # One copy, as on a GPU.
 
 
-def _process_groups(gpu: FakeGpu, rank: int, ranks: int) -> None:
-    """Every group is torch's fake one, and remembers the backend that was asked for."""
+def _patch_process_groups(gpu: FakeGpu, rank: int, ranks: int) -> None:
+    """Make every process group a fake one, and remember which backend was asked for."""
 
     def world() -> Any:
         return dist.group.WORLD
@@ -165,18 +168,18 @@ def _process_groups(gpu: FakeGpu, rank: int, ranks: int) -> None:
         return group
 
     def all_gather_object(values: list[Any], value: Any, group: Any = None) -> None:
-        gpu.sends_objects("all_gather_object", group or world())
+        gpu.record_object_collective("all_gather_object", group or world())
         values[:] = [value] * len(values)
 
     def broadcast_object_list(values: list[Any], src: int = 0, group: Any = None) -> None:
-        gpu.sends_objects("broadcast_object_list", group or world())
+        gpu.record_object_collective("broadcast_object_list", group or world())
 
     _replace(dist, init_process_group=init_process_group, new_group=new_group)
     # torch would unpickle what no rank has sent. Every rank is taken to say the same as this one.
     _replace(dist, all_gather_object=all_gather_object, broadcast_object_list=broadcast_object_list)
 
 
-def _kernels(gpu: FakeGpu) -> None:
+def _patch_kernels(gpu: FakeGpu) -> None:
     def halved(gate_and_up: Tensor, *_: Tensor) -> Tensor:
         return gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
 
@@ -200,7 +203,7 @@ def _kernels(gpu: FakeGpu) -> None:
         workspace = 4 * (tokens + 128 * (len(runs.query_bounds) - 1)) * heads * (head_dim + 1)
         if key.shape[1] != heads:
             workspace += 2 * len(key) * heads * head_dim * key.itemsize
-        gpu.ledger.workspace("FlashAttention-2's workspace", workspace)
+        gpu.recorder.record_workspace("FlashAttention-2's workspace", workspace)
         return grads
 
     # A fake operator allocates only its results. The real one also sums the queries' gradient in float32, padded by
@@ -215,13 +218,13 @@ def _kernels(gpu: FakeGpu) -> None:
     _replace(torch.nn.functional, scaled_dot_product_attention=efficient_attention)
 
 
-def _even_routing(gpu: FakeGpu) -> None:
-    """The sizes of the experts' inputs are values. Every expert is given the same share of every rank's tokens."""
+def _patch_routing(gpu: FakeGpu) -> None:
+    """Route the same number of tokens to every expert, since the real counts would depend on tensors' values."""
 
     def read_counts(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
         if point != dispatcher.cuda_sync_point:
             return tokens_per_expert
-        gpu.ledger.synchronized()
+        gpu.recorder.record_sync()
         bounds = np.arange(dispatcher.num_experts + 1) * dispatcher.num_out_tokens // dispatcher.num_experts
         sent = np.diff(bounds).reshape(dispatcher.ep_size, -1)  # [rank, its expert]
         received = np.tile(sent[dispatcher.ep_group.rank()], (dispatcher.ep_size, 1))
@@ -236,13 +239,13 @@ def _even_routing(gpu: FakeGpu) -> None:
     )
 
 
-def _neighbouring_stages(script: Script) -> None:
-    """Pipeline stages send each other their tensors' shapes, which are values too."""
+def _patch_pipeline_shapes(rollouts: SyntheticRollouts) -> None:
+    """Supply the shapes that a pipeline stage would receive from its neighbours as tensors' values."""
     communicator = _megatron("pipeline_parallel.p2p_communication").P2PCommunicator
     real: Callable[..., Any] = communicator._communicate_shapes
 
     def communicate_shapes(self: Any, *arguments: Any) -> tuple[list[int], list[int]]:
         real(self, *arguments)
-        return script.hidden_shape, script.hidden_shape
+        return rollouts.hidden_shape, rollouts.hidden_shape
 
     _replace(communicator, _communicate_shapes=communicate_shapes)
