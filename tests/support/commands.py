@@ -30,7 +30,7 @@ def reward_func(data_source, solution_str, ground_truth, extra_info):
 class Command:
     """A running command. Its processes inherit a variable that identifies them even after their parents exit."""
 
-    def __init__(self, *arguments, torchrun=0, environment=None, program=("-m", "megarl")):
+    def __init__(self, *arguments, torchrun=0, environment=None, program=("-m", "megarl"), cwd=ROOT):
         self._mark = uuid.uuid4().hex
         launcher = []
         if torchrun:
@@ -38,7 +38,7 @@ class Command:
             launcher.append(f"--master-port={free_ports(1)[0]}")
         self.process = subprocess.Popen(
             [sys.executable, *launcher, *map(str, [*program, *arguments])],
-            cwd=ROOT,
+            cwd=cwd,
             # Ray's workers rename themselves, which would otherwise overwrite what psutil reads.
             env=os.environ | {_MARK: self._mark, "SPT_NOENV": "1"} | (environment or {}),
             stdout=subprocess.PIPE,
