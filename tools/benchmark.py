@@ -1,9 +1,10 @@
-"""Every speed figure in docs/performance.md: python tools/benchmark.py [PART ...] [--steps N]"""
+"""Measure the speed figures in docs/performance.md: python tools/benchmark.py [PART ...] [--steps N]"""
 
 import argparse
 import importlib
 import os
 
+# Each part's module in tools/benchmarks, whose `measure_all(steps)` yields the lines to print.
 PARTS = {
     "reading": "reading",
     "packing": "packing",
@@ -16,11 +17,11 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--steps", type=int, default=2, help="timed steps or repetitions of each measurement")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()}")
+        parser.error(f"there is no part {unknown.pop()}. The parts are {', '.join(PARTS)}.")
     os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n", flush=True)

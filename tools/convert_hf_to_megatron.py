@@ -1,4 +1,4 @@
-"""`megarl convert --to megatron`: python tools/convert_hf_to_megatron.py SRC DST [--dtype ...] [--verify]"""
+"""Run `megarl convert --to megatron`: python tools/convert_hf_to_megatron.py SRC DST [--dtype ...] [--verify]"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`megarl convert --to hf`: python tools/convert_megatron_to_hf.py SRC DST [--dtype ...] [--verify]"""
+"""Run `megarl convert --to hf`: python tools/convert_megatron_to_hf.py SRC DST [--dtype ...] [--verify]"""
 
 import sys
 

@@ -1,6 +1,7 @@
-"""A method against its baseline on SmolLM2-135M, on three seeds: python tools/experiment.py acpo|rise
+"""Compare a method with its baseline on SmolLM2-135M, on three seeds: python tools/experiment.py acpo|rise
 
-Finished runs in runs/experiments are kept, so the same command goes on after an interruption.
+It prints a table and writes a plot to docs/figures. Finished runs in runs/experiments are reused, so the same command
+continues after an interruption.
 """
 
 import subprocess
@@ -19,8 +20,10 @@ SEEDS = (0, 1, 2)
 
 @dataclass(frozen=True)
 class Experiment:
-    arms: dict[str, str]  # Each one's override of the recipe.
-    panels: dict[str, str]  # Metrics, with their titles.
+    """The methods to compare, and the metrics to plot."""
+
+    arms: dict[str, str]  # Each method's label, and its override of the recipe.
+    panels: dict[str, str]  # Each metric's name, and its panel's title.
 
 
 EXPERIMENTS = {
@@ -40,6 +43,7 @@ EXPERIMENTS = {
 
 
 def train(name: str, arm: str, seed: int) -> list[Metrics]:
+    """Train one method on one seed, unless that run is finished, and return its metrics."""
     folder = RunFolder(ROOT / "runs" / "experiments" / f"{arm.lower()}-{seed}")
     if not folder.hf.exists():
         settings = [EXPERIMENTS[name].arms[arm], f"run.seed={seed}", f"run.dir={folder.path}", "checkpoint.final=false"]
@@ -49,6 +53,7 @@ def train(name: str, arm: str, seed: int) -> list[Metrics]:
 
 
 def plot(name: str, runs: dict[str, list[list[Metrics]]]) -> None:
+    """Plot each seed's curve and their mean, for each method in `runs`."""
     panels = EXPERIMENTS[name].panels
     figure = Figure(figsize=(3.4 * len(panels), 2.8), layout="constrained")
     for axes, (metric, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):

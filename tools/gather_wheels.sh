@@ -7,7 +7,7 @@ export UV_SYSTEM_CERTS="${UV_SYSTEM_CERTS:-1}"
 mapfile -t pins < <(grep -E '^(backports-zstd|megatron-core|omegaconf|xopen)==' requirements.txt)
 
 rm -rf .wheels
-# For the other machine, which is x86-64 whatever this one is. torch and transformers bring all that these import.
+# The wheels are for the GPU machine, which is x86-64. Their dependencies come with torch and transformers.
 "$uv" tool run --quiet --python "$python" pip download --quiet --no-deps --only-binary=:all: \
   --python-version 3.12 --implementation cp \
   --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64 \

@@ -40,6 +40,6 @@ if [ ! -x "$venv/bin/python" ]; then
   "$uv" venv --quiet --python "$python" "$venv"
 fi
 echo "Installing megarl${1:+ with $1} into $venv (several GB the first time)"
-# Compiled now, because every process of a run would otherwise do it again where Python may not write.
+# Compile bytecode now. Where the environment is read-only, every process of a run would otherwise compile it again.
 export UV_COMPILE_BYTECODE="${UV_COMPILE_BYTECODE:-1}"
 "$uv" pip install --quiet --python "$venv" --constraints requirements.txt --editable ".${1:+[$1]}"

@@ -1,4 +1,4 @@
-"""`megarl quantize`: python tools/quantize_fp8.py SRC DST [--data FILE]"""
+"""Run `megarl quantize`: python tools/quantize_fp8.py SRC DST [--data FILE]"""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The benchmarks behind docs/performance.md."""
+"""The benchmarks that docs/performance.md reports. tools/benchmark.py runs most of them."""

@@ -1,4 +1,7 @@
-"""Peak anonymous memory of converting a random 3 GB model each way, and one with twice the layers."""
+"""Measure the time and peak memory of `megarl convert`: python tools/benchmarks/convert.py
+
+It converts random models of 1, 23 and 46 layers (the second has 3 GB) to Megatron format and back.
+"""
 
 import json
 import sys
@@ -23,7 +26,7 @@ CONFIG = {
 
 
 def write_random_model(folder: Path, layers: int) -> tuple[int, int]:
-    """Returns the bytes of the model and of its largest tensor."""
+    """Write a random bfloat16 model, and return its size and that of its largest tensor, in bytes."""
     config = CONFIG | {"num_hidden_layers": layers}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
@@ -42,7 +45,7 @@ def main() -> None:
             total, largest = write_random_model(source, layers)
             for to in ("megatron", "hf"):
                 command = [sys.executable, "-m", "megarl", "convert", source, Path(scratch, to), "--to", to]
-                run = measure(command, Path(scratch, "log"), anonymous_bytes, every=0.005)
+                run = measure(command, Path(scratch, "log"), anonymous_bytes, interval=0.005)
                 sizes = f"{total / 1e6:.0f} | {largest / 1e6:.0f}"
                 print(f"| {layers} | {sizes} | {to} | {run.seconds:.0f} | {run.peak_bytes / 1e6:.0f} |", flush=True)
                 source = Path(scratch, to)

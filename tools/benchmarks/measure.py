@@ -1,4 +1,4 @@
-"""Running a command while watching the memory of all its processes."""
+"""Runs a command, and measures its wall time and peak memory."""
 
 import contextlib
 import subprocess
@@ -20,13 +20,15 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
+    """A command's wall time and the highest memory use that was sampled."""
+
     seconds: float
     peak_bytes: int
 
 
 def proportional_bytes(process: psutil.Process) -> int:
-    """Of the process and its descendants, with shared pages counted once."""
+    """Return the proportional set size (PSS) of a process and its descendants, which counts shared pages once."""
     total = 0
     for member in [process, *process.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
@@ -35,30 +37,31 @@ def proportional_bytes(process: psutil.Process) -> int:
 
 
 def anonymous_bytes(process: psutil.Process) -> int:
-    """Memory that no file backs, and that the kernel therefore cannot take back."""
+    """Return a process's resident memory without mapped files, whose pages the kernel can reclaim."""
     memory = process.memory_info()
     return memory.rss - memory.shared
 
 
 def measure(
-    command: Sequence[object], log: Path, memory: Callable[[psutil.Process], int] | None = None, every: float = 1
-) -> Measured:
+    command: Sequence[object], log: Path, memory: Callable[[psutil.Process], int] | None = None, interval: float = 1
+) -> Measurement:
+    """Run `command` in the repository's root with its output in `log`, and call `memory` every `interval` seconds."""
     started, peak = time.monotonic(), 0
     with log.open("w") as file:
         process = psutil.Popen([str(word) for word in command], cwd=ROOT, stdout=file, stderr=subprocess.STDOUT)
         while (status := process.poll()) is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, memory(process) if memory else 0)
-            time.sleep(every)
+            time.sleep(interval)
     if status:
         raise SystemExit(f"{command} failed:\n{log.read_text()[-3000:]}")
-    return Measured(time.monotonic() - started, peak)
+    return Measurement(time.monotonic() - started, peak)
 
 
 def train(config: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -> tuple[list[Metrics], float]:
-    """A CPU run's metrics, and the seconds from its command to the start of its first rollout."""
+    """Train on the CPU in `folder`. Return the metrics, and the seconds from the command to the first rollout."""
     (folder / "conf.yaml").write_text(yaml.safe_dump(config))
     fixed, started = [f"run.dir={folder}/run", "cluster.gpus_per_node=0", "checkpoint.final=false"], time.time()
     measure([sys.executable, "-m", "megarl", "train", folder / "conf.yaml", *fixed, *overrides], folder / "log")
-    # The run writes its config once all is loaded and the first push is verified.
+    # The run writes config.yaml once the models are loaded and the first weight sync is verified.
     return MetricsFile(folder / "run/metrics.jsonl").read(), (folder / "run/config.yaml").stat().st_mtime - started

@@ -1,4 +1,4 @@
-"""The quickstart's accuracy, time and memory on several seeds: python tools/benchmarks/quickstart.py [SEED ...]"""
+"""Measure the quickstart's accuracy, time and memory: python tools/benchmarks/quickstart.py [SEED ...]"""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""TRL's side of the step benchmark. Runs in an environment of its own; benchmark_step.py starts it."""
+"""Times TRL's GRPO steps. step.py starts this file in an environment that has TRL."""
 
 import json
 import random
@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
-class Clock(TrainerCallback):
-    """Rewards are computed between generation and training, so they mark the split."""
+class StepTimer(TrainerCallback):
+    """Records each step's time and peak memory. TRL calls `reward` when generation ends, which times generation."""
 
     def __init__(self, new_tokens: int) -> None:
         self.new_tokens = new_tokens
@@ -35,6 +35,7 @@ class Clock(TrainerCallback):
 
 
 def main(work_file: Path) -> None:
+    """Train on the workload in `work_file`, and write each step's metrics to trl.jsonl beside it."""
     work = json.loads(work_file.read_text())
     config = GRPOConfig(
         output_dir=str(work_file.parent / "trl"),
@@ -59,9 +60,9 @@ def main(work_file: Path) -> None:
     )
     model = AutoModelForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(work["model"], padding_side="left")
-    data, clock = Dataset.from_list([{"prompt": text} for text in work["texts"]]), Clock(work["new_tokens"])
-    GRPOTrainer(model, clock.reward, config, data, processing_class=tokenizer, callbacks=[clock]).train()
-    (work_file.parent / "trl.jsonl").write_text("".join(json.dumps(step) + "\n" for step in clock.steps))
+    data, timer = Dataset.from_list([{"prompt": text} for text in work["texts"]]), StepTimer(work["new_tokens"])
+    GRPOTrainer(model, timer.reward, config, data, processing_class=tokenizer, callbacks=[timer]).train()
+    (work_file.parent / "trl.jsonl").write_text("".join(json.dumps(step) + "\n" for step in timer.steps))
 
 
 if __name__ == "__main__":
