@@ -1,1 +1,1 @@
-"""Hugging Face and Megatron model files, conversion between them, and quantisation."""
+"""Reading and writing models in Hugging Face and Megatron format, converting between them, and quantizing."""

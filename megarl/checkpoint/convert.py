@@ -1,4 +1,4 @@
-"""Converting between Hugging Face and Megatron format: one process, no GPU, a tensor at a time."""
+"""Converting between Hugging Face and Megatron format, in one process with no GPU, one tensor at a time."""
 
 import math
 import os
@@ -24,10 +24,12 @@ from megarl.models.weight_table import count_parameters, weight_table
 
 @dataclass(frozen=True)
 class Conversion:
+    """What to convert, and into which format."""
+
     source: ModelFolder
     to: Literal["hf", "megatron"]
-    dtype: str | None  # None keeps each tensor's own.
-    shard_bytes: float
+    dtype: str | None  # None keeps each tensor's dtype.
+    shard_bytes: float  # The largest size of one output file, unless a single tensor is larger.
 
     @property
     def parameters(self) -> int:
@@ -37,7 +39,11 @@ class Conversion:
 def convert_folder(
     conversion: Conversion, destination: Path, advance: Callable[[int], None], check: Callable[[Path], None]
 ) -> None:
-    """`advance` is told the parameters done. `check` sees the result before it appears at `destination`."""
+    """Write the converted model to `destination`, which appears only once it is complete.
+
+    `advance` is called with each weight's number of parameters. `check` is called on the finished temporary folder,
+    and can reject it by raising.
+    """
     destination = destination.resolve()
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -46,9 +52,9 @@ def convert_folder(
     except OSError as error:
         raise UserError(explain_write_error(destination, error)) from error
     try:
-        _write(conversion, partial, advance)
+        _write_converted(conversion, partial, advance)
         check(partial)
-        publish(partial, destination)  # Renaming fails if the destination has come to hold something.
+        publish(partial, destination)  # Renaming fails if the destination is no longer empty.
     except (OSError, RuntimeError) as error:
         raise RunError(explain_write_error(destination, error)) from error
     finally:
@@ -56,14 +62,14 @@ def convert_folder(
 
 
 def as_hf(model: ModelFolder, scratch: Path) -> ModelFolder:
-    """The folder itself, or a copy at `scratch` if it is in Megatron's format."""
+    """Return the model in Hugging Face format, converting it into `scratch` if it is in Megatron's."""
     if not model.is_megatron:
         return model
     convert_folder(Conversion(model, "hf", None, 1e9), scratch, advance=lambda _: None, check=lambda _: None)
     return replace(model, path=scratch.resolve(), is_megatron=False)
 
 
-def _write(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:
+def _write_converted(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:
     model, reader = conversion.source.architecture, open_reader(conversion.source)
     table = weight_table(model)
 
@@ -74,13 +80,13 @@ def _write(conversion: Conversion, folder: Path, advance: Callable[[int], None])
         advance(math.prod(weight.shape))
         return read_whole(reader, weight).to(dtype(weight))
 
-    conversion.source.copy_companions(folder, conversion.dtype)
+    conversion.source.copy_config_and_tokenizer(folder, conversion.dtype)
     if conversion.to == "hf":
         tensors = (named for weight in table for named in to_hf(weight, read(weight)))
         finish_shards(folder, write_shards(folder, tensors, 0, conversion.shard_bytes))
         return
     stacked = {weight.key: dtype(weight) for weight in table}
     if mixed := next((weight for weight in table if dtype(weight) != stacked[weight.key]), None):
-        raise UserError(f"Layers store {mixed.name} in different dtypes, and Megatron stacks them. Give --dtype.")
+        raise UserError(f"Layers store {mixed.name} in different dtypes, and Megatron stacks them. Pass --dtype.")
     write_megatron(folder, model, read, dtype, conversion.shard_bytes)
     write_manifest(folder, run=None)

@@ -1,4 +1,4 @@
-"""Reading slices of safetensors files, and writing them shard by shard."""
+"""Reading parts of weights from Hugging Face safetensors files, and writing such files one shard at a time."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +22,8 @@ SHARD_BYTES = 2_000_000_000
 
 
 class HfReader:
+    """Reads Megatron weights, or parts of them, from a Hugging Face folder. See `weights.Reader`."""
+
     def __init__(self, folder: Path, model: Architecture) -> None:
         self._locations = locate_tensors(folder, model)
         self._files: dict[Path, Any] = {}
@@ -29,7 +31,7 @@ class HfReader:
             rows = min(model.vocabulary, 64)
             if not torch.equal(self._slice(HfRows(HF_HEAD, 0, rows)), self._slice(HfRows(HF_EMBEDDING, 0, rows))):
                 raise UserError(
-                    f"{folder}: config.json ties the head to the embedding, but {HF_HEAD} differs from it. "
+                    f"{folder}: config.json ties the output layer to the embedding, but {HF_HEAD} differs from it. "
                     "Set tie_word_embeddings to false there."
                 )
 
@@ -55,9 +57,9 @@ class HfReader:
 
 
 def buckets(tensors: NamedTensors, limit: float) -> Iterator[dict[str, Tensor]]:
-    """Consecutive tensors, at most `limit` bytes at a time. A larger tensor is a bucket by itself.
+    """Yield consecutive tensors in buckets of at most `limit` bytes. A larger tensor gets a bucket of its own.
 
-    Each bucket is emptied when the next is asked for, so that two are never held at once.
+    Each bucket is emptied when the next is requested, so that two are never held at once.
     """
     bucket: dict[str, Tensor] = {}
     size = 0
@@ -73,7 +75,10 @@ def buckets(tensors: NamedTensors, limit: float) -> Iterator[dict[str, Tensor]]:
 
 
 def write_shards(folder: Path, tensors: NamedTensors, writer: int, shard_bytes: float = SHARD_BYTES) -> list[Shard]:
-    """Write one writer's tensors under interim names, which `finish_shards` replaces."""
+    """Write tensors to shards with temporary names, which `finish_shards` replaces.
+
+    Several processes can write to one folder at once if each has its own `writer` number.
+    """
     shards = []
     on_host = ((name, tensor.cpu().contiguous()) for name, tensor in tensors)
     for number, bucket in enumerate(buckets(on_host, shard_bytes)):
@@ -87,11 +92,12 @@ def write_shards(folder: Path, tensors: NamedTensors, writer: int, shard_bytes: 
 
 
 def finish_shards(folder: Path, shards: list[Shard]) -> None:
+    """Give all writers' shards their Hugging Face names, and write the index if there are several."""
     weight_map: dict[str, str] = {}
-    for number, (interim, sizes) in enumerate(shards, 1):
+    for number, (temporary, sizes) in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
-        # safetensors makes its files private; give them the permissions of their neighbours.
-        (folder / interim).rename(folder / name).chmod(folder.stat().st_mode & 0o666)
+        # safetensors makes its files readable by their owner only. Give them the folder's permissions.
+        (folder / temporary).rename(folder / name).chmod(folder.stat().st_mode & 0o666)
         weight_map |= dict.fromkeys(sizes, name)
     if len(shards) > 1:
         total = sum(size for _, sizes in shards for size in sizes.values())

@@ -1,4 +1,4 @@
-"""Which safetensors file holds each tensor, checked against the architecture. Reads headers only."""
+"""Finding each tensor in a Hugging Face folder and checking its shape, from the files' headers. Imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,15 +16,18 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float
 
 @dataclass(frozen=True)
 class Location:
+    """Where a tensor is stored. It may be a part of a larger stored tensor."""
+
     file: Path
     stored_name: str
     shape: tuple[int, ...]
     dtype: str
     expert: int | None = None  # Set where the file stacks all experts in one tensor.
-    first_row: int = 0
+    first_row: int = 0  # Above 0 for an up projection that is stored after its gate projection.
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Return the folder's safetensors files, or raise UserError if one is missing."""
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX).exists():
@@ -37,7 +40,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
-    """By per-expert name. A tensor that is missing, unexpected, repeated or misshapen is an error."""
+    """Return the location of each tensor by name, with stacked experts listed separately.
+
+    Raise UserError if a tensor is missing, unexpected, stored twice or of the wrong shape.
+    """
     found: dict[str, Location] = {}
     for file in weight_files(folder):
         for stored in _read_header(file):
@@ -46,7 +52,7 @@ def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
                     raise UserError(f"{folder}: {name} is stored twice, in {found[name].file.name} and {file.name}.")
                 found[name] = location
     shapes = hf_shapes(model)
-    # Some files keep a copy of a tied head, or the rotary frequencies, which follow from the config.
+    # Some files keep a copy of a tied output layer, or the RoPE frequencies, which follow from the config.
     stored_shapes = {
         name: location.shape
         for name, location in found.items()
@@ -57,6 +63,7 @@ def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
 
 
 def check_tensors(folder: Path, expected: dict[str, tuple[int, ...]], stored: dict[str, tuple[int, ...]]) -> None:
+    """Raise UserError unless the stored tensors have exactly the expected names and shapes."""
     problems = {
         "missing": [name for name in expected if name not in stored],
         "unexpected": [name for name in stored if name not in expected],
@@ -84,11 +91,12 @@ def _read_header(file: Path) -> list[Location]:
         raise UserError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from error
     for name, (_, dtype) in header.items():
         if dtype not in _DTYPES:
-            raise UserError(f"{file}: {name} is stored as {dtype}. Use the model before it was quantised.")
+            raise UserError(f"{file}: {name} is stored as {dtype}. Use the model before it was quantized.")
     return [Location(file, name, shape, _DTYPES[dtype]) for name, (shape, dtype) in header.items()]
 
 
 def _unstack(stored: Location) -> list[tuple[str, Location]]:
+    """Split a tensor that stacks all of a layer's experts into one entry for each expert and projection."""
     prefix, _, kind = stored.stored_name.rpartition(".experts.")
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
     if parts is None or len(stored.shape) != 3 or stored.shape[1] % len(parts):

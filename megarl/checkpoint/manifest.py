@@ -1,6 +1,6 @@
-"""megarl.json, which marks a Megatron-format folder, versions it and lists its files. Imports no torch.
+"""The manifest, megarl.json, which gives a Megatron-format folder's version and lists its files. Imports no torch.
 
-Version 1 has each file's size. Version 2 adds a CRC-32 of each file and of the run's state, and the step's metrics.
+Version 1 records each file's size. Version 2 adds a CRC-32 of each file and of the run's state, and the step's metrics.
 """
 
 import json
@@ -24,18 +24,21 @@ _REMEDY = "Copy the checkpoint again, or use another."
 
 
 class DamagedCheckpoint(UserError):
-    """A file of a Megatron-format folder is missing, cut short or corrupt."""
+    """A file of a Megatron-format folder is missing, truncated or corrupt."""
 
 
 def file_checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
-    """The CRC-32 of each file, by its name within `folder`."""
+    """Return the CRC-32 of each file, by its path relative to `folder`."""
     paths = list(paths)
     with ThreadPoolExecutor(READING_THREADS) as threads:
         return {str(path.relative_to(folder)): crc for path, crc in zip(paths, threads.map(_crc, paths), strict=True)}
 
 
 def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str, int] | None = None) -> None:
-    """The last file to be written: it vouches for all the others. Only those that `checksums` lacks are read."""
+    """Write the manifest. Call this last, since a manifest marks the folder as complete.
+
+    `run` is the training state, or None for a converted model. Files in `checksums` are not read again.
+    """
     paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
     known = checksums or {}
     known = known | file_checksums(folder, (path for name, path in paths.items() if name not in known))
@@ -51,7 +54,7 @@ def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str
 
 
 def record_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    """Add to the metrics that a checkpoint holds. Version 1 has no place for them, and stays as it is."""
+    """Add to the metrics in a checkpoint's manifest. A version 1 manifest has no metrics, and is left unchanged."""
     content = _read_content(folder)
     if content["format_version"] > 1 and not metrics.items() <= content["run"]["metrics"].items():
         content["run"]["metrics"] |= metrics
@@ -59,7 +62,7 @@ def record_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The state of training, which a converted folder lacks. Checks the files' sizes, and reads no tensor."""
+    """Check the files' sizes, and return the training state, or None for a converted model. No tensor is read."""
     content = _read_content(folder)
     for name, size in content["files"].items():
         path = folder / name
@@ -78,7 +81,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def verify_contents(folder: Path) -> list[str]:
-    """Read every file, and raise if one is corrupt. Returns the text files that were edited since the save."""
+    """Read every file, and raise DamagedCheckpoint if one is corrupt. Return the text files edited since the save."""
     read_manifest(folder)
     content = _read_content(folder)
     sizes, edited = content["files"], []
@@ -102,15 +105,16 @@ def verify_contents(folder: Path) -> list[str]:
 
 
 def corrupt_file(path: Path, evidence: str) -> DamagedCheckpoint:
+    """Return the error for a corrupt file. `evidence` says how that was found."""
     return DamagedCheckpoint(f"{path} is corrupt: {evidence}. {_REMEDY}")
 
 
 def _check_was_edited(path: Path, size: int) -> None:
-    """For a file with a wrong checksum: raise unless it is text that a person may have changed."""
-    is_by_hand = path.suffix in (".json", ".jinja") and (
+    """Raise unless a file whose checksum has changed is text that a user may have edited."""
+    is_editable = path.suffix in (".json", ".jinja") and (
         path.name not in _GENERATED_JSON or path.stat().st_size != size
     )
-    if not is_by_hand or b"\0" in path.read_bytes():
+    if not is_editable or b"\0" in path.read_bytes():
         raise corrupt_file(path, "its checksum is not the one that it was written with")
     if path.suffix == ".json":
         _read_json(path)
@@ -138,7 +142,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _run_crc(run: object) -> int:
-    # Read back first, since JSON turns a mapping's keys into text. Reformatting the file then changes nothing.
+    # The round trip turns a mapping's keys into strings, as in the file. Reformatting the file keeps the checksum.
     return zlib.crc32(json.dumps(json.loads(json.dumps(run)), sort_keys=True).encode())
 
 

@@ -37,7 +37,7 @@ _METADATA_CLASSES = {
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """The index of a checkpoint is a pickle, which could otherwise call any function."""
+    """Unpickles a checkpoint's index, allowing only torch's metadata classes. A pickle could call any function."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_CLASSES.get(module, ()):
@@ -46,7 +46,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def read_metadata(folder: Path) -> tuple[dict[str, Any], dict[MetadataIndex, Any]]:
-    """A checkpoint's index: its entries by key, and where each of their parts is stored."""
+    """Return a checkpoint's index: its entries by key, and the file and offset of each of their chunks."""
     try:
         metadata = _MetadataUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
         for place in metadata.storage_data.values():
@@ -58,6 +58,8 @@ def read_metadata(folder: Path) -> tuple[dict[str, Any], dict[MetadataIndex, Any
 
 
 class MegatronReader:
+    """Reads weights, or parts of them, from a Megatron checkpoint saved with any layout. See `weights.Reader`."""
+
     def __init__(self, folder: Path, model: Architecture) -> None:
         self._folder = folder
         self._entries, self._storage = read_metadata(folder)
@@ -77,7 +79,10 @@ class MegatronReader:
                 self._chunks.setdefault((key, tuple(chunk.offsets[:axes])), []).append(chunk)
 
     def check_runs_no_code(self) -> None:
-        """Call before Megatron opens the folder: it unpickles the entries that are not tensors without limits."""
+        """Raise UserError if loading the folder could run code.
+
+        Call this before Megatron opens it, since Megatron unpickles non-tensor entries without restriction.
+        """
         for key, entry in self._entries.items():
             if not isinstance(entry, TensorStorageMetadata):
                 self._load(MetadataIndex(key))
@@ -118,7 +123,7 @@ class MegatronReader:
 
 
 class _LazyPlanner:
-    """The one method of a SavePlanner that torch's writer calls."""
+    """A SavePlanner that reads each weight only when torch's writer asks. The writer calls no other method."""
 
     def __init__(self, read: Callable[[Weight], Tensor], weights: dict[MetadataIndex, Weight]) -> None:
         self._read, self._weights = read, weights
@@ -138,7 +143,10 @@ def write_megatron(
     dtype: Callable[[Weight], torch.dtype],
     shard_bytes: float,
 ) -> None:
-    """Write every weight. torch's writer keeps a file's tensors until it is closed, so files are bounded."""
+    """Write every weight as a Megatron checkpoint, getting each from `read`.
+
+    torch's writer keeps a file's tensors in memory until it closes the file, so files are limited to `shard_bytes`.
+    """
     shapes, weights, items = _stacked_shapes(model), {}, []
     for weight in weight_table(model):
         offsets = torch.Size([*weight.stack_index, *[0] * len(weight.shape)])
@@ -146,7 +154,7 @@ def write_megatron(
         data = TensorWriteData(chunk, TensorProperties(dtype=dtype(weight)), torch.Size(shapes[weight.key]))
         items.append(WriteItem(MetadataIndex(weight.key, offsets), WriteItemType.SHARD, tensor_data=data))
         weights[items[-1].index] = weight
-    files = list(_fill_files(items, shard_bytes))
+    files = list(_group_into_files(items, shard_bytes))
     files[0].append(WriteItem(MetadataIndex(_COMMON_STATE), WriteItemType.BYTE_IO))
     plans, metadata = create_default_global_save_plan([SavePlan(file) for file in files])
     writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
@@ -156,7 +164,7 @@ def write_megatron(
     write_json(folder / "metadata.json", _FORMAT)
 
 
-def _fill_files(items: list[WriteItem], limit: float) -> Iterator[list[WriteItem]]:
+def _group_into_files(items: list[WriteItem], limit: float) -> Iterator[list[WriteItem]]:
     file: list[WriteItem] = []
     total = 0
     for item in items:
@@ -171,5 +179,6 @@ def _fill_files(items: list[WriteItem], limit: float) -> Iterator[list[WriteItem
 
 
 def _stacked_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each checkpoint entry, with its leading axes for stacked layers and experts."""
     # The table is in order, so the last weight under each key has the highest indices.
     return {w.key: (*(index + 1 for index in w.stack_index), *w.shape) for w in weight_table(model)}

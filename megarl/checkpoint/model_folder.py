@@ -15,10 +15,10 @@ from megarl.core.files import fingerprint, read_json_object, user_path, write_js
 from megarl.models.architecture import Architecture
 from megarl.models.families import read_architecture
 
-CRITIC = "critic"
+CRITIC = "critic"  # The subfolder of a checkpoint that holds the critic.
 
-# All that travels with the weights besides config.json. Code never does.
-_COMPANIONS = (
+# The files besides config.json that are copied and downloaded with the weights. Python files never are.
+_AUXILIARY_FILES = (
     "generation_config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt",
     "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
@@ -26,33 +26,40 @@ _COMPANIONS = (
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A folder that holds a model, as `open_model` returns it."""
+
     path: Path
     architecture: Architecture
     is_megatron: bool
 
     def critic(self) -> "ModelFolder":
-        """Where a checkpoint keeps its critic."""
+        """Return the critic inside this checkpoint."""
         return ModelFolder(self.path / CRITIC, self.architecture.as_critic(), is_megatron=True)
 
     def without_weights(self, path: Path) -> "ModelFolder":
-        """A copy of the companions at `path`. An engine starts from it as from a checkpoint: it waits for a push."""
+        """Return the model for a folder at `path` that holds only a copy of its config and tokenizer.
+
+        An engine treats it like a Megatron checkpoint: it loads no weights, and waits for weight sync.
+        """
         return ModelFolder(path.resolve(), self.architecture, is_megatron=True)
 
     def fingerprint(self) -> str:
-        """Recognises the weights after they were moved, without reading all of them."""
+        """Return a hash of samples of the weight files, which identifies the model even after it has been moved."""
         files = sorted(self.path.glob("*.distcp")) if self.is_megatron else weight_files(self.path)
         return fingerprint(files, sample_bytes=1 << 18)
 
     def load_tokenizer(self) -> Any:
+        """Return the model's tokenizer, as a transformers tokenizer."""
         self.check_tokenizer()
         return read_tokenizer(self.path)
 
     def check_tokenizer(self) -> None:
+        """Raise UserError if the folder has no tokenizer files."""
         if not any((self.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise UserError(f"{self.path} has no tokenizer.json. Save the model's tokenizer there.")
 
     def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
-        """Every end-of-sequence id that the model's files name. Chat models have more than one."""
+        """Return every end-of-sequence id that the model's files name. Chat models have more than one."""
         paths = [self.path / "config.json", self.path / "generation_config.json"]
         values = [read_json_object(path).get("eos_token_id") for path in paths if path.exists()]
         ids = {
@@ -60,9 +67,12 @@ class ModelFolder:
         }
         return tuple(sorted(i for i in ids if i is not None))
 
-    def copy_companions(self, destination: Path, dtype: str | None) -> None:
-        """Copy all but the weights. config.json keeps its own spelling, which older readers need."""
-        self._copy_files(destination)
+    def copy_config_and_tokenizer(self, destination: Path, dtype: str | None) -> None:
+        """Copy everything but the weights, and set `dtype` in config.json unless it is None.
+
+        config.json keeps its own key names, such as `torch_dtype`, which older versions of transformers need.
+        """
+        self._copy_auxiliary_files(destination)
         if names_wrong_class(self.path):
             name_plain_class(self.path, destination)
         config = read_json_object(self.path / "config.json")
@@ -73,16 +83,16 @@ class ModelFolder:
             write_json(destination / "config.json", config | dict.fromkeys(keys, dtype))
 
     def tokenizer_folder(self, scratch: Path) -> Path:
-        """Return a folder from which any reader follows tokenizer.json. It is made at `scratch` if need be."""
+        """Return a folder from which transformers loads tokenizer.json unchanged, making it at `scratch` if needed."""
         if not (self.path / "tokenizer.json").exists():
             return self.path
         scratch.mkdir()
-        self._copy_files(scratch)  # Without config.json, whose model type can overrule the class.
+        self._copy_auxiliary_files(scratch)  # Without config.json, whose model type can override the tokenizer class.
         name_plain_class(self.path, scratch)
         return scratch
 
-    def _copy_files(self, destination: Path) -> None:
-        for pattern in _COMPANIONS:
+    def _copy_auxiliary_files(self, destination: Path) -> None:
+        for pattern in _AUXILIARY_FILES:
             for path in self.path.glob(pattern):
                 target = destination / path.relative_to(self.path)
                 target.parent.mkdir(exist_ok=True)
@@ -92,9 +102,10 @@ class ModelFolder:
 def open_model(
     name: str | Path, setting: str, check: Callable[[Architecture], object] | None = None, verify: bool = True
 ) -> ModelFolder:
-    """Find and check a folder, or download a model.
+    """Open and check a local model folder, or download the Hugging Face model of that name.
 
-    `check` can refuse it before its weights are fetched or read. With `verify`, a Megatron-format folder is read whole.
+    `setting` is the config key or argument that error messages name. `check` can reject the architecture before any
+    weights are downloaded or read. With `verify`, the checksums of a Megatron-format folder are verified.
     """
     path = user_path(name)
     is_remote = not path.exists() and _could_be_hub_name(str(name))
@@ -113,11 +124,11 @@ def open_model(
     if check:
         check(architecture)
     if is_remote:
-        patterns = ["config.json", "model*.safetensors*", *_COMPANIONS]
+        patterns = ["config.json", "model*.safetensors*", *_AUXILIARY_FILES]
         path = _download(str(name), setting, patterns, quiet=any(path.glob("*.safetensors")))
     if not is_megatron:
         if (path / ".metadata").exists():
-            raise UserError(f"{setting}: {path / MANIFEST} is missing, so the checkpoint is not whole.")
+            raise UserError(f"{setting}: {path / MANIFEST} is missing, so the checkpoint is incomplete.")
         locate_tensors(path, architecture)
     elif verify:
         verify_contents(path)
@@ -125,7 +136,7 @@ def open_model(
 
 
 def open_architecture(name: str, setting: str) -> Architecture:
-    """From config.json alone, which `name` may also be."""
+    """Return a model's architecture from its config.json alone. `name` is a model, or the path of that file."""
     path = user_path(name)
     if not path.exists() and _could_be_hub_name(name):
         path = _download(name, setting, ["config.json"], quiet=True)
@@ -137,7 +148,7 @@ def open_architecture(name: str, setting: str) -> Architecture:
 def open_without_weights(name: str, setting: str) -> ModelFolder:
     """Find or download a model's config and tokenizer, and neither fetch nor check its weights."""
     architecture, path = open_architecture(name, setting), user_path(name)
-    path = path if path.exists() else _download(name, setting, ["config.json", *_COMPANIONS], quiet=True)
+    path = path if path.exists() else _download(name, setting, ["config.json", *_AUXILIARY_FILES], quiet=True)
     return ModelFolder(path, architecture, is_megatron=False)
 
 
@@ -155,4 +166,6 @@ def _download(name: str, setting: str, patterns: list[str], quiet: bool) -> Path
             return Path(snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise UserError(f"{missing_path(setting, name)} Nor can it be had from Hugging Face: {reason}") from error
+        raise UserError(
+            f"{missing_path(setting, name)} Downloading it from Hugging Face failed too: {reason}"
+        ) from error

@@ -1,4 +1,4 @@
-"""Verifying a version-1 checkpoint, whose manifest has no checksums, by the CRC-32 that torch stores with a tensor."""
+"""Verifying a version 1 checkpoint, whose manifest has no checksums, by the CRC-32 that torch stores with a tensor."""
 
 import io
 import os
@@ -23,18 +23,18 @@ class _Entry(NamedTuple):
     offset: int
     length: int
     key: str
-    elements: int | None  # None for what is not a tensor.
+    elements: int | None  # None if the entry is not a tensor.
 
 
 def verify_shards(folder: Path) -> None:
-    """Raise unless each entry that the index in `folder` lists is intact. No tensor is held in memory."""
+    """Raise DamagedCheckpoint unless every entry in the folder's index is intact. No tensor is held in memory."""
     shards = _entries_by_shard(folder)
     with ThreadPoolExecutor(READING_THREADS) as threads:
         list(threads.map(_verify_shard, shards, shards.values()))
 
 
 def _entries_by_shard(folder: Path) -> dict[Path, list[_Entry]]:
-    """The index has no checksum, so it is held to what any index must satisfy."""
+    """Return the entries of each shard file. The index has no checksum, so its consistency is checked instead."""
     try:
         entries, storage = read_metadata(folder)
     except UserError as error:
@@ -64,21 +64,21 @@ def _verify_shard(path: Path, entries: list[_Entry]) -> None:
     with path.open("rb") as file:
         for entry in entries:
             try:
-                window: Any = _Window(file.fileno(), entry.offset, entry.length)
-                with zipfile.ZipFile(window) as archive:
+                file_range: Any = _FileRange(file.fileno(), entry.offset, entry.length)
+                with zipfile.ZipFile(file_range) as archive:
                     if archive.testzip():
                         raise ValueError("a wrong checksum")
-                window.seek(0)
+                file_range.seek(0)
                 # The archive's own headers have no checksum, and torch reads other fields of them than zipfile does.
-                value = torch.load(window, map_location="meta", weights_only=True)
+                value = torch.load(file_range, map_location="meta", weights_only=True)
                 if entry.elements is not None and value.numel() != entry.elements:
                     raise ValueError("a wrong size")
-            except Exception as error:  # Both readers raise many kinds.
+            except Exception as error:  # zipfile and torch each raise many kinds of error.
                 raise corrupt_file(path, f"{entry.key} is not as it was written") from error
 
 
-class _Window(io.RawIOBase):
-    """A range of an open file, as a file of its own."""
+class _FileRange(io.RawIOBase):
+    """A read-only file object over a byte range of an open file."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:
         self._descriptor, self._start, self._length, self._position = descriptor, start, length, 0

@@ -1,4 +1,4 @@
-"""A model's tokenizer, as its tokenizer.json defines it. Imports no torch.
+"""Loading a model's tokenizer exactly as its tokenizer.json defines it. Imports no torch.
 
 transformers rebuilds a tokenizer from the class that the folder names, and keeps only the file's vocabulary. Many
 byte-level models name `LlamaTokenizerFast`, which then drops every space.
@@ -32,13 +32,14 @@ def read_tokenizer(folder: Path) -> Any:
             f"The tokenizer in {folder} cannot round-trip a sentence: it turns {_SENTENCE!r} into {decoded!r}. "
             "Replace its tokenizer.json with the one that the model was trained with."
         )
-    for role, token in _tokens_left_to_class(read_tokenizer_config(folder)).items():
+    for role, token in _class_default_tokens(read_tokenizer_config(folder)).items():
         if getattr(tokenizer, role) is None and token in tokenizer.get_vocab():
             setattr(tokenizer, role, token)
     return tokenizer
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """Return the folder's tokenizer_config.json, or an empty dict if it has none."""
     path = folder / "tokenizer_config.json"
     return read_json_object(path) if path.exists() else {}
 
@@ -46,19 +47,19 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
 def name_plain_class(source: Path, destination: Path) -> None:
     """Write a tokenizer_config.json with which transformers follows the source's tokenizer.json."""
     config, tokenizer = read_tokenizer_config(source), read_tokenizer(source)
-    tokens = {role: getattr(tokenizer, role) for role in _tokens_left_to_class(config)}
+    tokens = {role: getattr(tokenizer, role) for role in _class_default_tokens(config)}
     write_json(destination / "tokenizer_config.json", config | tokens | {"tokenizer_class": _PLAIN_CLASS})
 
 
 def names_wrong_class(folder: Path) -> bool:
-    """Return whether the class that the folder names encodes or decodes otherwise than its tokenizer.json."""
+    """Return whether the class that the folder names encodes or decodes differently from its tokenizer.json."""
     named = read_tokenizer_config(folder).get("tokenizer_class")
     if not (folder / "tokenizer.json").exists() or named in (_PLAIN_CLASS, "TokenizersBackend"):
         return False
     return _class_disagrees(folder, named)
 
 
-def _tokens_left_to_class(config: dict[str, Any]) -> dict[str, str]:
+def _class_default_tokens(config: dict[str, Any]) -> dict[str, str]:
     """Return the named class's default BOS and EOS where the config has none. Chat templates write them."""
     import transformers
 
@@ -71,6 +72,7 @@ def _tokens_left_to_class(config: dict[str, Any]) -> dict[str, str]:
 
 @functools.cache  # Every checkpoint copies the same folder.
 def _class_disagrees(folder: Path, _named: str | None) -> bool:
+    """Compare the named class with tokenizer.json on a varied text. `_named` is only part of the cache key."""
     from transformers import AutoTokenizer
 
     try:

@@ -1,4 +1,4 @@
-"""Moving tensors along the weight table: from either format into a shard, and back to Hugging Face names."""
+"""Moving weights between files of either format, tensor-parallel shards and Hugging Face tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -13,22 +13,28 @@ from megarl.models.weight_map import Weight
 
 
 class Reader(Protocol):
-    def dtype(self, weight: Weight) -> torch.dtype: ...
+    """Reads the entries of the weight table from a model folder."""
+
+    def dtype(self, weight: Weight) -> torch.dtype:
+        """Return the dtype in which the weight is stored."""
 
     def read(self, weight: Weight, part: range) -> Tensor:
-        """A range along `weight.dim` of the unsplit Megatron weight."""
+        """Return the range `part` of the Megatron weight, along `weight.dim`."""
 
 
 def open_reader(folder: ModelFolder) -> Reader:
+    """Return the reader for the folder's format."""
     return (MegatronReader if folder.is_megatron else HfReader)(folder.path, folder.architecture)
 
 
 def read_whole(reader: Reader, weight: Weight) -> Tensor:
+    """Return the whole Megatron weight, of shape `weight.shape`."""
     return reader.read(weight, range(weight.shape[weight.dim]))
 
 
 @torch.no_grad()
 def load_shard(reader: Reader, weight: Weight, shard: Tensor, rank: int, size: int) -> None:
+    """Fill `shard` with the part of the weight that tensor-parallel rank `rank` of `size` holds."""
     at = 0
     for part in filter(None, weight.shard(rank, size)):
         shard.narrow(weight.dim, at, len(part)).copy_(reader.read(weight, part))
@@ -37,7 +43,7 @@ def load_shard(reader: Reader, weight: Weight, shard: Tensor, rank: int, size: i
 
 
 def join_shards(weight: Weight, shards: Sequence[Tensor]) -> Tensor:
-    """The unsplit weight, without padding, from every tensor-parallel rank's shard."""
+    """Return the whole weight, without padding, from the shards of all tensor-parallel ranks in rank order."""
     if len(shards) == 1:
         return shards[0]
     pieces = []
@@ -50,6 +56,7 @@ def join_shards(weight: Weight, shards: Sequence[Tensor]) -> Tensor:
 
 
 def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Split a whole Megatron weight into its Hugging Face tensors, and yield each with its name."""
     pieces: dict[str, list[Tensor]] = {}
     for source, piece in zip(weight.sources, tensor.split([source.rows for source in weight.sources]), strict=True):
         pieces.setdefault(source.hf_name, []).append(piece)
@@ -58,5 +65,5 @@ def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def new_value_head(hidden: int, seed: int) -> Tensor:
-    """The same on every rank and layout."""
+    """Return a critic's initial output weight, [1, hidden]. It depends on the seed alone, and not on the layout."""
     return 0.02 * torch.randn(1, hidden, generator=torch.Generator().manual_seed(seed))

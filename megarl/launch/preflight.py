@@ -59,7 +59,7 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
             raise UserError(f"data.max_prompt_tokens can be at most {model.context - 1} for this model.")
         layout = plan_layout(config.parallel, model, ranks or count_ranks(config, gpus), bool(gpus), config.fp8.recipe)
         kernels, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, bool(ranks))
-        check_memory(config, model, layout, machine, placement.busiest_node())
+        check_memory(config, model, layout, machine, placement.max_ranks_per_node())
         if needs_engines(config):
             check_servers(config, model, machine)
         return layout, kernels, placement

@@ -34,7 +34,7 @@ def run_rank(
     """
     choose_block_scales(job.config, job.machines[0])
     device = activate(job.on_gpu, local_rank)
-    tune_cpu(job.threads(job.placement.busiest_node()))
+    tune_cpu(job.threads(job.placement.max_ranks_per_node()))
 
     # These import Megatron, which must find the platform already active.
     from megarl.loop import run_training

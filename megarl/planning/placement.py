@@ -29,7 +29,7 @@ class Placement:
         slot = self.servers[server]
         return [self.ranks.index(DeviceSlot(slot.node, slot.device + n)) for n in range(self.server_tp)]
 
-    def busiest_node(self) -> int:
+    def max_ranks_per_node(self) -> int:
         """Return the most trainer ranks on any one node."""
         return max((slot.device + 1 for slot in self.ranks), default=0)
 

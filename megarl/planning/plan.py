@@ -131,7 +131,7 @@ class _Planner:
         return {
             "layout": {name: getattr(layout, name) for name in ("tp", "pp", "cp", "ep", "dp")},
             "memory": phases,
-            "host_memory": {name: size * placement.busiest_node() for name, size in host.items()},
+            "host_memory": {name: size * placement.max_ranks_per_node() for name, size in host.items()},
             "trainer_bytes": peak_trainer_bytes(config, model, layout, row, placement),
             "peak_bytes": peak,
             "fits": peak <= _USABLE_FRACTION * self.machine.gpu_bytes,

@@ -1,4 +1,4 @@
-"""What differs between CPU ranks and GPU ranks. Call `activate` before anything imports Megatron."""
+"""Setting a process up for its device, a CPU or a GPU. Call `activate` before anything imports Megatron."""
 
 import ctypes
 import sys
@@ -9,10 +9,11 @@ import torch
 from megarl.platform.megatron_patches import hide_unused_packages, run_megatron_on_cpu
 from megarl.platform.torch_patches import suits_onednn, use_onednn_matmul
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Options of glibc's mallopt.
 
 
 def activate(on_gpu: bool, local_rank: int = 0) -> torch.device:
+    """Apply the patches that Megatron needs on this kind of device, and return the rank's device."""
     if on_gpu:
         hide_unused_packages()
         return torch.device("cuda", local_rank)
@@ -21,22 +22,26 @@ def activate(on_gpu: bool, local_rank: int = 0) -> torch.device:
 
 
 def to_device(array: Any, device: torch.device) -> torch.Tensor:
-    """From NumPy. A copy from memory that is not pinned would wait for all of the GPU's queued work."""
+    """Return a NumPy array as a tensor on `device`, without waiting for the GPU.
+
+    The array is first pinned, because a copy from pageable memory would wait for all of the GPU's queued work.
+    """
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def tune_cpu(threads: int) -> None:
+    """Set this process's number of threads, and tune its matmuls and its memory allocator for speed."""
     torch.set_num_threads(threads)
     if suits_onednn(torch.float32):
         use_onednn_matmul()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # glibc would hand each freed activation back to the kernel, and fault it in again for the next.
+        # glibc would return each freed activation to the OS, and take page faults to allocate the next.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_free_memory() -> None:
-    """Give back what `tune_cpu` has glibc keep, before other work needs the room."""
+    """Return to the OS the freed memory that glibc keeps after `tune_cpu`."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

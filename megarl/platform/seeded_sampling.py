@@ -7,7 +7,10 @@ from megarl.core.seeds import derive_seed
 
 
 def draw(weights: Tensor, seeds: list[int], positions: list[int]) -> Tensor:
-    """[rows, 1]: a column for each row, by inverse CDF, with noise that depends on seed and position alone."""
+    """Sample a token for each row of `weights`, [rows, vocabulary], and return the ids as [rows, 1].
+
+    Sampling inverts the CDF at a uniform number that depends only on the row's seed and position.
+    """
     uniform = [[derive_seed(seed, position) / 2**63] for seed, position in zip(seeds, positions, strict=True)]
     cumulative = weights.cumsum(-1, dtype=torch.float64)  # Rows need not sum to one.
     targets = torch.tensor(uniform, dtype=torch.float64, device=weights.device) * cumulative[:, -1:]

@@ -1,4 +1,4 @@
-"""Every runtime patch that unmodified SGLang needs to serve on an ordinary CPU, each with its reason."""
+"""Runtime patches with which SGLang serves on an ordinary CPU, each with its reason. On a GPU it needs none."""
 
 import importlib.machinery
 import importlib.util
@@ -22,13 +22,16 @@ _ENVIRONMENT = {
 
 
 def prepare(family: str) -> None:
-    """Call before SGLang is imported."""
+    """Patch the server's main process. Call before SGLang is imported.
+
+    `family` is the model's `model_type`, which is also the name of SGLang's file for it.
+    """
     os.environ.update(_ENVIRONMENT)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     _stub_kernels()
     # SGLang imports Megatron if it can, and Megatron then loads a library that needs a CUDA driver.
     sys.modules["megatron"] = None  # type: ignore[assignment]
-    # For speed: it would import every model file, and import itself again in each process it spawns.
+    # For speed: SGLang would import every model file, and import itself again in each process it spawns.
     spec = importlib.util.find_spec("sglang")
     assert spec and spec.origin
     models = {module.name for module in pkgutil.iter_modules([str(Path(spec.origin).parent / "srt" / "models")])}
@@ -44,15 +47,15 @@ def prepare(family: str) -> None:
 
 
 def run_scheduler(*args: Any, **kwargs: Any) -> Any:
-    """The entry point of the process that holds the model."""
+    """Patch SGLang's scheduler process, which holds the model, and then run it."""
     from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    # Some routes synchronise CUDA whenever torch is a CUDA build.
+    # Some request handlers synchronize CUDA whenever torch is a CUDA build.
     torch.cuda.synchronize = _do_nothing
-    # Deterministic mode's sampler and matrix products are compiled GPU kernels.
+    # Deterministic mode's sampler and matmuls are compiled GPU kernels.
     sampler.multinomial_with_seed = lambda logprobs, seeds, positions: draw(
         logprobs.exp(), seeds.tolist(), positions.tolist()
     )
@@ -67,7 +70,10 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _stub_kernels() -> None:
-    """Importing sgl_kernel needs a CUDA driver. Our models call none of it; a call would fail loudly."""
+    """Replace sgl_kernel, whose import needs a CUDA driver, with a module whose functions all raise.
+
+    No supported model calls one on a CPU.
+    """
 
     def lookup(name: str) -> Any:
         if name.startswith("__"):
@@ -84,7 +90,7 @@ def _stub_kernels() -> None:
 
 
 def _batched_attention(runner: Any) -> Any:
-    """For speed: one attention call for each decode step, where stock SGLang makes one for each request."""
+    """Return a faster attention backend, with one SDPA call for each decode step in place of one for each request."""
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
     class BatchedDecode(TorchNativeAttnBackend):

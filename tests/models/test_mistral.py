@@ -4,12 +4,17 @@ The tests that cover every family also cover it: tests/trainer/test_equality.py 
 rank, and tests/checkpoint/test_conversion.py its conversion there and back.
 """
 
+import asyncio
 import json
 
+import numpy as np
 import pytest
 
 from megarl.core.errors import UserError
+from megarl.core.records import Sampling
+from megarl.engines.local.engine import LocalEngine
 from megarl.models.families import read_architecture
+from tests.engines.helpers import settings_for
 from tests.models.test_families import BASE, assert_reads_as_transformers
 from tests.support import oracle
 from tests.support.commands import megarl, write_live_config
@@ -52,8 +57,25 @@ def test_it_trains_as_the_oracle_does(ranks, sizes, change, tiny, tmp_path):
     assert_matches_oracle(config)
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("sglang", marks=full)])
-def test_an_engine_samples_as_transformers_does_and_follows_the_trainer(engine, tiny, tmp_path):
+def test_the_local_engine_samples_as_transformers_does(tiny, tmp_path):
+    async def sample():
+        engine = LocalEngine(settings_for(tiny("mistral"), tmp_path))
+        await engine.start()
+        try:
+            prompt = np.arange(10, 50, dtype=np.int32)
+            return await asyncio.gather(*(engine.generate(prompt, Sampling(12), seed) for seed in range(3)))
+        finally:
+            await engine.stop()
+
+    model = oracle.load_hf(tiny("mistral")).requires_grad_(False)
+    for row in asyncio.run(sample()):
+        expected, _ = oracle.score(model, row.prompt_ids.tolist(), row.output_ids.tolist())
+        assert len(expected) == 12 and row.logprobs == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+@full
+@pytest.mark.parametrize("engine", ["local", "sglang"])
+def test_in_a_live_run_the_engine_samples_as_transformers_does_and_follows_the_trainer(engine, tiny, tmp_path):
     megarl("train", write_live_config(tmp_path, tiny("mistral")), f"rollout.engine={engine}", "run.steps=2")
     initial = oracle.load_hf(tiny("mistral")).requires_grad_(False)
     for row in read_jsonl(tmp_path / "run/rollouts/step-000001.jsonl"):

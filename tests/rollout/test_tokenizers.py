@@ -20,7 +20,7 @@ def test_tokenizer_json_is_followed_whatever_class_is_named(case):
 
 def test_an_exported_folder_names_a_class_that_keeps_the_spaces(tmp_path):
     source = open_model(CASES / "llama-tokenizer-class/model", "model.path")
-    source.copy_companions(tmp_path, None)
+    source.copy_config_and_tokenizer(tmp_path, None)
     ids = source.load_tokenizer().encode("two and two")
     for folder in (tmp_path, source.tokenizer_folder(tmp_path / "for-server")):
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -31,7 +31,7 @@ def test_an_exported_folder_names_a_class_that_keeps_the_spaces(tmp_path):
 def test_an_exported_folder_keeps_a_class_that_agrees(case, tmp_path):
     model = case("end-of-turn") / "model"
     edit_json(model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    open_model(model, "model.path").copy_companions(tmp_path, None)
+    open_model(model, "model.path").copy_config_and_tokenizer(tmp_path, None)
     assert (tmp_path / "tokenizer_config.json").read_bytes() == (model / "tokenizer_config.json").read_bytes()
 
 
@@ -40,7 +40,7 @@ def test_a_tokenizer_that_cannot_round_trip_is_refused(case):
     edit_json(folder / "model/tokenizer.json", pre_tokenizer={"type": "Whitespace"})
     with pytest.raises(UserError, match=r"cannot round-trip a sentence.*Thesumof"):
         open_job(folder)
-    open_model(folder / "model", "model.path").copy_companions(folder, None)  # It can still be converted.
+    open_model(folder / "model", "model.path").copy_config_and_tokenizer(folder, None)  # It can still be converted.
     assert (folder / "tokenizer_config.json").read_bytes() == (folder / "model/tokenizer_config.json").read_bytes()
 
 

@@ -47,12 +47,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def store_model_files(job: Job) -> None:
     """Copy the model's config and tokenizer into the run's folder, so that the run no longer needs model.path."""
     with atomic_folder(job.folder.model_files) as folder:
-        run_on_rank_zero(lambda: job.model.copy_companions(folder, None))
+        run_on_rank_zero(lambda: job.model.copy_config_and_tokenizer(folder, None))
 
 
 def copy_model_files(job: Job, destination: Path) -> None:
     """Copy the config and tokenizer that `store_model_files` kept into a checkpoint or an export."""
-    run_on_rank_zero(lambda: job.model.without_weights(job.folder.model_files).copy_companions(destination, job.dtype))
+    run_on_rank_zero(
+        lambda: job.model.without_weights(job.folder.model_files).copy_config_and_tokenizer(destination, job.dtype)
+    )
 
 
 def export_hf(job: Job, policy: Model, path: Path) -> None:
