@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megarl.models.architecture import Architecture
 from megarl.models.attention.tree import SdpaBlock, tree_attention
-from megarl.models.attention.varlen import Runs, varlen_attention
+from megarl.models.attention.varlen import VarlenPlan, varlen_attention
 
 
 @dataclass(kw_only=True)
@@ -24,7 +24,7 @@ class TreeParams(PackedSeqParams):
     """
 
     rotation: Callable[[Tensor], Tensor]  # Applies RoPE to [tokens, heads, head_dim].
-    plan: list[SdpaBlock] | Runs = field(default_factory=list)  # Which keys each query sees.
+    plan: list[SdpaBlock] | VarlenPlan = field(default_factory=list)  # Which keys each query sees.
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -56,7 +56,7 @@ class TreeAttention(torch.nn.Module):
         key_value = torch.stack([key, value], 1)  # The copy also frees the projection that `value` is a view of.
         if self._context_group.size() > 1:
             key_value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=self._context_group)
-        if isinstance(tree.plan, Runs):
+        if isinstance(tree.plan, VarlenPlan):
             return varlen_attention(query, key_value[:, 0], key_value[:, 1], tree.plan)
         return tree_attention(query, key_value[:, 0], key_value[:, 1], tree.plan)
 

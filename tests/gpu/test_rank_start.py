@@ -130,7 +130,7 @@ def test_torchs_calls_fit_the_installed_flash_attention_4(monkeypatch):
     monkeypatch.setattr(_fa4, "_fa4_common_support_error", lambda *_, **__: None)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", _fa4._fa4_flash_attention_forward_impl)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", _fa4._fa4_flash_attention_backward_impl)
-    runs = varlen_attention.Runs(torch.tensor([0, 5, 8]), torch.tensor([0, 5, 10]), 5, 5, torch.arange(10) % 8)
+    runs = varlen_attention.VarlenPlan(torch.tensor([0, 5, 8]), torch.tensor([0, 5, 10]), 5, 5, torch.arange(10) % 8)
     inputs = [torch.zeros(8, heads, 64, requires_grad=True) for heads in (4, 2, 2)]
     varlen_attention.varlen_attention(*inputs, runs).sum().backward()
     assert len(calls) == 2

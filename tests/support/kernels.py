@@ -14,7 +14,7 @@ def attend(query, key, value, runs, bottom_right=True):
     for (q0, q1), (k0, k1) in zip(
         pairwise(runs.query_bounds.tolist()), pairwise(runs.key_bounds.tolist()), strict=True
     ):
-        assert 0 < q1 - q0 <= runs.most_queries and k1 - k0 <= runs.most_keys
+        assert 0 < q1 - q0 <= runs.max_queries and k1 - k0 <= runs.max_keys
         visible = torch.ones(q1 - q0, k1 - k0, dtype=torch.bool).tril((k1 - k0) - (q1 - q0) if bottom_right else 0)
         heads = (x.float().transpose(0, 1) for x in (query[q0:q1], key[k0:k1], value[k0:k1]))
         outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads, visible, enable_gqa=True))

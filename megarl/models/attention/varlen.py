@@ -20,22 +20,22 @@ from megarl.platform.device import to_device
 
 
 @dataclass(frozen=True)
-class Runs:
+class VarlenPlan:
     """A micro-batch's query runs, as the arguments of a variable-length kernel."""
 
     query_bounds: Tensor  # [runs + 1]: FlashAttention's `cu_seqlens_q`.
     key_bounds: Tensor  # [runs + 1]: its `cu_seqlens_k`.
-    most_queries: int
-    most_keys: int
+    max_queries: int
+    max_keys: int
     keys: Tensor | None  # The indices to gather. None if nothing is shared, and the keys are already in order.
 
 
-def plan_runs(runs: Sequence[QueryRun], key_count: int, device: torch.device) -> Runs:
+def plan_runs(runs: Sequence[QueryRun], key_count: int, device: torch.device) -> VarlenPlan:
     """Return the kernel's arguments for `runs`, which must cover the rank's queries in order."""
     lengths = np.array([(run.length, len(run.keys)) for run in runs])
     bounds = np.concatenate([[[0, 0]], lengths.cumsum(0)]).astype(np.int32)
     keys = np.concatenate([run.keys for run in runs])
-    return Runs(
+    return VarlenPlan(
         to_device(bounds[:, 0].copy(), device),
         to_device(bounds[:, 1].copy(), device),
         int(lengths[:, 0].max()),
@@ -44,7 +44,7 @@ def plan_runs(runs: Sequence[QueryRun], key_count: int, device: torch.device) ->
     )
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan) -> Tensor:
     """Return the attention output, shaped like `query`.
 
     Each input is [tokens, heads, head_dim]. Keys and values may have fewer heads and more tokens than the queries.
@@ -53,19 +53,21 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> T
     return output
 
 
-def kernel_forward(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> tuple[Tensor, ...]:
+def kernel_forward(query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan) -> tuple[Tensor, ...]:
     """Return FlashAttention's output, followed by what its backward pass needs.
 
     This calls the operator behind torch's `varlen_attn`, because that function would save the gathered copies.
     """
-    arguments = runs.query_bounds, runs.key_bounds, runs.most_queries, runs.most_keys, 0.0, True, False
+    arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True, False
     return tuple(torch.ops.aten._flash_attention_forward(query, key, value, *arguments)[:4])
 
 
-def kernel_backward(grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], runs: Runs) -> Sequence[Tensor]:
+def kernel_backward(
+    grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], runs: VarlenPlan
+) -> Sequence[Tensor]:
     """Return the gradients of the query, key and value in `inputs`. `results` is what `kernel_forward` returned."""
     output, lse, *rng_state = results
-    arguments = runs.query_bounds, runs.key_bounds, runs.most_queries, runs.most_keys, 0.0, True
+    arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True
     return tuple(torch.ops.aten._flash_attention_backward(grad, *inputs, output, lse, *arguments, *rng_state))
 
 
@@ -102,11 +104,11 @@ def _relative_error(attention: SelfAttention, runs: list[QueryRun], device: torc
     return torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max()
 
 
-def _gather(tensor: Tensor, runs: Runs) -> Tensor:
+def _gather(tensor: Tensor, runs: VarlenPlan) -> Tensor:
     return tensor if runs.keys is None else tensor.index_select(0, runs.keys)
 
 
-def _scatter(grad: Tensor, like: Tensor, runs: Runs) -> Tensor:
+def _scatter(grad: Tensor, like: Tensor, runs: VarlenPlan) -> Tensor:
     """Add the gradients of the gathered copies back to their sources, in float32, since many rows may share a key."""
     if runs.keys is None:
         return grad
@@ -116,7 +118,7 @@ def _scatter(grad: Tensor, like: Tensor, runs: Runs) -> Tensor:
 
 class _VarlenAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan) -> Tensor:
         results = kernel_forward(query, _gather(key, runs), _gather(value, runs), runs)
         ctx.save_for_backward(query, key, value, *results)
         ctx.runs = runs
