@@ -77,10 +77,10 @@ def test_nothing_uses_a_label_that_the_repository_does_not_explain():
 
 def test_the_floor_plan_has_every_folder_in_the_order_that_imports_are_held_to():
     plan = section(ROOT / "docs/architecture.md", "## The floor plan")
-    listed = re.findall(r"(?m)^\| `([\w/.]+)` \|", plan)
-    assert sorted(listed) == sorted([*(f"{package}/" for package in PACKAGES), "loop.py"])
+    listed = re.findall(r"(?m)^\| `([\w/]+)` \|", plan)
+    assert sorted(listed) == sorted(f"{package}/" for package in PACKAGES)
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
-    assert list(dict.fromkeys(re.split(r"[/.]", path)[0] for path in listed)) == contracts[0]["layers"]
+    assert list(dict.fromkeys(path.split("/")[0] for path in listed)) == contracts[0]["layers"]
 
 
 @pytest.mark.parametrize("name", [*megarl.__all__, "Problem", "Sampling"])
