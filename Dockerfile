@@ -16,7 +16,7 @@ ENV UV_NO_CACHE=1
 # The long builds come first, with only the files that they need, so that a change of the source keeps them.
 COPY pyproject.toml requirements.txt LICENSE ./
 COPY tools/install.sh tools/install_te.sh tools/
-COPY megarl/__init__.py megarl/
+COPY megarl/core/version.py megarl/core/
 RUN touch README.md && tools/install.sh sglang,quantize,trackers
 ARG MAX_JOBS=16
 RUN tools/install_te.sh .venv

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -14,6 +15,12 @@ def test_recipes_are_listed_named_and_extended(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: quickstart\nrun: {steps: 5}")
     assert "sums_train.jsonl" in megarl("train", tmp_path / "mine.yaml", "--dry-run")
     assert "Did you mean quickstart?" in megarl("train", "quikstart", status=2)
+
+
+def test_the_image_copies_the_version_before_its_first_install():
+    before_install, _, _ = (ROOT / "Dockerfile").read_text().partition("&& tools/install.sh")
+    version_file = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["version"]["path"]
+    assert f"COPY {version_file} {version_file.rpartition('/')[0]}/\n" in before_install
 
 
 @pytest.mark.full
