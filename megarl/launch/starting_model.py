@@ -33,7 +33,7 @@ def open_starting_model(config: Config, check: Callable[[Architecture], object])
     original = run["inputs"]["model.path"]
     known = {_PAST_PATH_PREFIX + run["config"]["model"]["path"]: original}  # Version 1 recorded only this one.
     known |= {key: value for key, value in run["inputs"].items() if key.startswith("model.path")}
-    reference_key = next((key for key in ("kl_coef", "kl_reward") if getattr(config.algorithm, key)), None)
+    reference_key = config.algorithm.reference_key
     try:
         # Its weights are loaded only for a reference model, so only then are they worth verifying.
         model = open_model(name, "model.path", check, verify=bool(reference_key))

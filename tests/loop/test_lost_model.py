@@ -1,12 +1,14 @@
 """Saving and resuming after model.path has been deleted."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from megarl.checkpoint.manifest import read_manifest
 from megarl.checkpoint.model_folder import open_model
+from megarl.config.methods import OBJECTIVES, Needs
 from megarl.core.errors import RunError, UserError
 from megarl.core.files import by_step
 from megarl.trainer.collectives import run_on_rank_zero
@@ -74,6 +76,12 @@ def test_the_checkpoint_stands_in_unless_a_reference_is_needed(way, version, run
     assert "model.path does not hold the model that the run began with" in notices
     with pytest.raises(UserError, match=r"model\.path: .*algorithm\.kl_coef needs the model that the run began with"):
         prepare_resume(replay_config(tmp_path, path, {"algorithm.kl_coef": 0.1}, STEPS))
+
+
+def test_a_built_in_that_needs_a_reference_never_gets_the_checkpoint_as_one(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "clipped", replace(OBJECTIVES["clipped"], needs=Needs(reference=True)))
+    with pytest.raises(UserError, match=r"algorithm\.objective needs the model that the run began with"):
+        prepare_resume(replay_config(tmp_path, run / "hf", steps=STEPS))
 
 
 @pytest.mark.parametrize(

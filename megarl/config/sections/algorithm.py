@@ -191,8 +191,19 @@ class AlgorithmConfig:
     @property
     def has_reference(self) -> bool:
         """Whether a KL term or a built-in needs a frozen reference policy."""
-        entries = OBJECTIVES.get(self.objective), ADVANTAGES.get(self.advantage)
-        return bool(self.kl_coef or self.kl_reward) or any(entry.needs.reference for entry in entries if entry)
+        return self.reference_key is not None
+
+    @property
+    def reference_key(self) -> str | None:
+        """The first key of this section whose value needs a frozen reference policy, or None."""
+        objective, advantage = OBJECTIVES.get(self.objective), ADVANTAGES.get(self.advantage)
+        needs_reference = {
+            "kl_coef": self.kl_coef,
+            "kl_reward": self.kl_reward,
+            "objective": objective and objective.needs.reference,
+            "advantage": advantage and advantage.needs.reference,
+        }
+        return next((key for key, is_needed in needs_reference.items() if is_needed), None)
 
     @property
     def compares_samples(self) -> bool:
