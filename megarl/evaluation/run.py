@@ -13,6 +13,7 @@ from megarl.config.show import public_tree
 from megarl.core.errors import RunError
 from megarl.core.files import atomic_write, next_numbered, user_path, write_json
 from megarl.core.records import Group
+from megarl.envs.verification import verdicts_by_response
 from megarl.evaluation.scores import Response, benchmark_scores
 from megarl.evaluation.voting import read_votes
 from megarl.launch.preflight import prepare_evaluation
@@ -42,7 +43,7 @@ def evaluate(config: Config) -> dict[str, Any]:
             notices, played = _sample(job, reservation)
             responses = asyncio.run(read_votes(config, job.model.load_tokenizer(), played))
     with atomic_write(folder / "responses.jsonl") as file:
-        file.writelines(json.dumps(_record(groups), default=str) + "\n" for groups in played)
+        file.writelines(json.dumps(responses_line(groups), default=str) + "\n" for groups in played)
     results = _results(config, played, responses, notices)
     write_json(folder / "results.json", results)
     return results
@@ -89,22 +90,23 @@ def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Gr
             from megarl.rollout.ray_calls import ray_result
 
             assert coordinator is not None
-            opened = ray_result(coordinator.open.remote())
+            source_info = ray_result(coordinator.open.remote())
             ray_result(coordinator.wait_for_engines.remote())
             stored = ray_result(coordinator.held_out_groups.remote())
-            return [notice.text for notice in opened.notices if notice.warning], [ray_result(each) for each in stored]
+            warnings = [notice.text for notice in source_info.notices if notice.warning]
+            return warnings, [ray_result(each) for each in stored]
 
 
-def _record(groups: list[Group]) -> dict[str, Any]:
-    """Return a problem's line of responses.jsonl. Its first group has the responses, and the others critiques."""
-    solved, *critiques = groups
-    ratings = {group.about: group.episodes[0].text for group in critiques}
+def responses_line(groups: list[Group]) -> dict[str, Any]:
+    """Return a problem's line of responses.jsonl. Its first group has the responses, and others may hold critiques."""
+    solved = groups[0]
+    critiques = {number: verdict.text for number, verdict in verdicts_by_response(groups[1:]).items()}
     return {
         "source": solved.problem.source,
         "prompt": solved.problem.prompt,
         "answer": solved.problem.answer,
         "responses": [
-            {"text": e.text, "reward": e.score.reward, "correct": e.score.correct, "critique": ratings.get(number)}
+            {"text": e.text, "reward": e.score.reward, "correct": e.score.correct, "critique": critiques.get(number)}
             | ({"transcript": e.transcript} if e.transcript else {})
             for number, e in enumerate(solved.episodes)
         ],
