@@ -24,7 +24,7 @@ from megarl.launch.session import run_session
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import use_interface_of
 from megarl.tracking.logs import output_to
-from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
+from megarl.trainer.collectives import gather_all, is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 
 if TYPE_CHECKING:
     from megarl.rollout.coordinator import CoordinatorHandle
@@ -71,7 +71,7 @@ def train_on_torchrun(config: Config, stop: StopRequest) -> None:
 
         with _destroy_group_on_error():
             job = wait_for_rank_zero(open_run)  # It may download the model.
-        if not is_lead():
+        if not is_rank_zero():
             stack.enter_context(output_to(job.folder.log(f"rank-{dist.get_rank()}")))
         coordinator = _connect(job, address, stack) if job.placement.servers else None
         run_rank(job, local_rank, coordinator, stop, report)
@@ -123,7 +123,7 @@ def _connect(job: Job, address: str, stack: ExitStack) -> "CoordinatorHandle":
     if slot.node > 0 and slot.device == 0:  # The first rank on each of the other nodes.
         stack.enter_context(ray_node(head, token, address))
     run_on_rank_zero(start_coordinator)
-    if not is_lead():
+    if not is_rank_zero():
         stack.enter_context(connected(ray, head, _NAMESPACE, address))
     return ray.get_actor(_COORDINATOR)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from megarl.core.errors import RunError, ServerLost
+from megarl.core.errors import MegarlError, RunError, ServerLost
 from megarl.core.records import Event, Notice, Rollout
 from megarl.rollout.sources.interface import Evaluation, RolloutSource
-from megarl.trainer.collectives import run_on_all_ranks
+from megarl.trainer.collectives import failure_of, run_on_all_ranks
 from megarl.trainer.stop_poller import StopPoller
 from megarl.weight_sync.sync import WeightSync
 
@@ -18,6 +18,7 @@ class RestartingWeightSync:
     ) -> None:
         self._weight_sync, self._max_restarts = weight_sync, max_restarts
         self._stop_poller, self._report = stop_poller, report
+        self._push_error: MegarlError | None = None
 
     @property
     def restarts(self) -> int:
@@ -29,45 +30,61 @@ class RestartingWeightSync:
         self._weight_sync.activate_trainer()
 
     def push(self, version: int) -> None:
-        """Send the policy's weights to the engines. After a stop request, raise `Preempted` instead."""
-        self._stop_poller.raise_if_requested()
-        self._retry(lambda: self._weight_sync.push(version))
+        """Send the policy's weights to the engines. An error or a stop request is held until `check_push`.
 
-    def with_engines[T](self, request: Callable[[], T]) -> T:
-        """Make sure that the engines hold the current weights, and return this rank's result of `request`."""
+        The step is trained whether or not its push works, so it must be logged before the run ends.
+        """
+        self._push_error = failure_of(self._push, version)
 
-        def attempt() -> T:
-            self._weight_sync.activate_engines()
-            return run_on_all_ranks(request)
+    def check_push(self) -> None:
+        """Raise the last push's error, if it had one."""
+        if self._push_error:
+            raise self._push_error
 
-        return run_on_all_ranks(lambda: self._retry(attempt))
-
-    def _retry[T](self, action: Callable[[], T]) -> T:
-        """Run `action`. Each time it loses a server, replace that and run it again, up to `rollout.max_restarts`."""
-        restarts = 0
+    def with_engines[T](self, request: Callable[[int], T], step: int) -> T:
+        """Make sure that the engines hold the current weights, and return this rank's result of `request(step)`."""
+        losses = 0
         while True:
             try:
-                return action()
+                self._weight_sync.activate_engines()
+                return run_on_all_ranks(request, step)  # All ranks retry if any of them sees a server lost.
             except ServerLost as error:
-                restarts += 1
-                if restarts > self._max_restarts:
-                    raise RunError(
-                        f"{error}\nNo further server is started, since rollout.max_restarts is {self._max_restarts}."
-                    ) from error
-                self._report(Notice(f"starting another server. {error}", warning=True))
-                self._weight_sync.replace_lost_engines()
+                losses += 1
+                self._replace_servers(error, losses)
+
+    def _push(self, version: int) -> None:
+        self._stop_poller.raise_if_requested()
+        losses = 0
+        while True:
+            try:
+                return self._weight_sync.push(version)
+            except ServerLost as error:
+                losses += 1
+                self._replace_servers(error, losses)
+
+    def _replace_servers(self, error: ServerLost, losses: int) -> None:
+        """Replace the lost servers, or raise if this call has lost them more than `rollout.max_restarts` times."""
+        if losses > self._max_restarts:
+            raise RunError(
+                f"{error}\nNo further server is started, since rollout.max_restarts is {self._max_restarts}."
+            ) from error
+        self._report(Notice(f"starting another server. {error}", warning=True))
+        self._weight_sync.replace_lost_engines()
 
 
 class RestartingSource:
-    """A `RolloutSource` whose calls survive the loss of a server, and fail on all ranks if they fail on any."""
+    """A `RolloutSource` whose calls survive the loss of a server.
+
+    Any other error, such as a failed restart, is raised on all ranks, so that the run can save before it ends.
+    """
 
     def __init__(self, source: RolloutSource, weight_sync: RestartingWeightSync) -> None:
         self._source, self._weight_sync = source, weight_sync
 
     def next(self, step: int) -> Rollout:
         """Return the scored rollout that `step` trains on."""
-        return self._weight_sync.with_engines(lambda: self._source.next(step))
+        return run_on_all_ranks(self._weight_sync.with_engines, self._source.next, step)
 
     def evaluate(self, step: int) -> Evaluation:
         """Evaluate the current weights on the held-out data."""
-        return self._weight_sync.with_engines(lambda: self._source.evaluate(step))
+        return run_on_all_ranks(self._weight_sync.with_engines, self._source.evaluate, step)

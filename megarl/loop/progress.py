@@ -32,5 +32,5 @@ class Progress:
             step=self.step + 1,
             progress={learner.name: learner.progress for learner in learners},
             failed_steps=self.state.failed_steps + 1 if mostly_failed else 0,
-            ledger=rollout.cursor,
+            cursor=rollout.cursor,
         )

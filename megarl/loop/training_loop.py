@@ -17,7 +17,6 @@ from megarl.loop.run_log import RunLog
 from megarl.planning.job import Job
 from megarl.tracking.stopwatch import Stopwatch
 from megarl.trainer.checkpointing.manager import CheckpointManager
-from megarl.trainer.collectives import failure_of
 from megarl.trainer.efficiency import profiled
 from megarl.trainer.trainer import Trainer
 
@@ -62,12 +61,9 @@ class TrainingLoop:
         with clock.phase("update"), profiled(self.job, step):
             metrics = self._train(step, rollout)
         with clock.phase("push"):
-            push_error = failure_of(lambda: self.weight_sync.push(step))
-
-        # The step is trained whether or not the push worked, so it is logged before the error ends the run.
+            self.weight_sync.push(step)
         self.log.step(rollout, metrics | clock.metrics() | {"rollout/restarts": self.weight_sync.restarts})
-        if push_error:
-            raise push_error
+        self.weight_sync.check_push()
         self.log.check_failed_episodes(rollout)
 
     def _train(self, step: int, rollout: Rollout) -> Metrics:

@@ -1,7 +1,7 @@
 """A validated run: its config, with everything that was decided before it started. Imports no torch."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder
@@ -26,21 +26,27 @@ class OptimizerProgress:
 
 @dataclass(frozen=True)
 class RunState:
-    """How far training has come. Resuming needs only this, the weights and the optimizer state.
-
-    The field names are keys in a checkpoint's manifest.
-    """
+    """How far training has come. Resuming needs only this, the weights and the optimizer state."""
 
     step: int = 0
     progress: dict[str, OptimizerProgress] = field(default_factory=dict)  # By model: "policy" and "critic".
     failed_steps: int = 0  # Consecutive steps in which most episodes failed.
-    ledger: DataCursor = DataCursor()  # The position in the training data.
+    cursor: DataCursor = DataCursor()  # The position in the training data.
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the state as a checkpoint's manifest stores it. That format calls the cursor `ledger`."""
+        state = asdict(self)
+        state["ledger"] = state.pop("cursor")
+        return state
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "RunState":
-        ledger = DataCursor(**state["ledger"] | {"pending": tuple(state["ledger"]["pending"])})
+        """Read what `to_json` wrote."""
+        stored = state["ledger"]
+        cursor = DataCursor(**stored | {"pending": tuple(stored["pending"])})
         progress = {name: OptimizerProgress(**values) for name, values in state["progress"].items()}
-        return replace(cls(**state), ledger=ledger, progress=progress)
+        counters = {key: value for key, value in state.items() if key not in ("ledger", "progress")}
+        return cls(progress=progress, cursor=cursor, **counters)
 
 
 @dataclass(frozen=True)

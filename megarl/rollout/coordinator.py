@@ -42,7 +42,7 @@ def start_coordinator(job: Job, nodes: Sequence[Any], name: str | None = None) -
 
 
 class Coordinator:
-    """The actor. Call `open` first."""
+    """The Ray actor that hands prompts to the workers and relays the trainer's calls to them. Call `open` first."""
 
     def __init__(self, job: Job, workers: list[WorkerHandle], env: DriverEnv) -> None:
         env.enter(job.folder.log("coordinator"), job.machines[0].address, gpus=())
@@ -144,7 +144,7 @@ class Coordinator:
     async def _open(self) -> SourceInfo:
         job = self._job
         workers_loading = [worker.load_tasks.remote() for worker in self._workers]
-        mixture = TaskMixture(job, task_specs(job.config), [job.state.ledger])
+        mixture = TaskMixture(job, task_specs(job.config), [job.state.cursor])
         self._sampler = StepSampler(job, mixture, self._workers)
         await asyncio.gather(*workers_loading)
         notices = mixture.notices()

@@ -16,7 +16,7 @@ from megarl.core.tracebacks import errors_attributed_to
 _HEARTBEAT_SECONDS = 1
 
 
-def is_lead() -> bool:
+def is_rank_zero() -> bool:
     """Return whether this is rank 0. This is not a collective."""
     return dist.get_rank() == 0
 
@@ -28,11 +28,11 @@ def gather_all[T](value: T) -> list[T]:
     return values
 
 
-def failure_of(action: Callable[[], object]) -> MegarlError | None:
+def failure_of[**P](action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> MegarlError | None:
     """Run `action` on every rank, and return the first rank's `MegarlError` or `OSError` on all, or else None."""
     failure = None
     try:
-        action()
+        action(*args, **kwargs)
     except MegarlError as error:
         failure = error
     except OSError as error:
@@ -42,10 +42,10 @@ def failure_of(action: Callable[[], object]) -> MegarlError | None:
     return failure
 
 
-def run_on_all_ranks[T](action: Callable[[], T]) -> T:
+def run_on_all_ranks[**P, T](action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `action` on every rank and return this rank's result. If it fails on any rank, raise on all."""
     results = []
-    if failure := failure_of(lambda: results.append(action())):
+    if failure := failure_of(lambda: results.append(action(*args, **kwargs))):
         raise failure
     return results[0]
 
@@ -60,7 +60,7 @@ def call_plugin[T](setting: str, call: Callable[[], T]) -> T:
 
 def run_on_rank_zero[T](action: Callable[[], T]) -> T:
     """Run `action` on rank 0, and return its result or raise its error on every rank."""
-    return cast(T, _broadcast(run_on_all_ranks(lambda: action() if is_lead() else None)))
+    return cast(T, _broadcast(run_on_all_ranks(lambda: action() if is_rank_zero() else None)))
 
 
 def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
@@ -68,7 +68,7 @@ def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
 
     Rank 0 broadcasts heartbeats meanwhile, so a rank that freezes is still noticed.
     """
-    if not is_lead():
+    if not is_rank_zero():
         while not _broadcast(False):
             pass
         return run_on_rank_zero(action)

@@ -23,7 +23,7 @@ BOS, END_OF_TEXT, IM_END, RIGHT_ANSWER, NEXT_QUESTION = 3, 0, 2, 293, 294
 
 def task_data(job):
     (spec,) = task_specs(job.config)
-    return TaskData(job, spec, job.model.load_tokenizer(), job.state.ledger)
+    return TaskData(job, spec, job.model.load_tokenizer(), job.state.cursor)
 
 
 def open_job(folder, *overrides):

@@ -64,8 +64,8 @@ class SyntheticRollouts:
                 self._batches.append(np.arange(len(rows), len(rows) + len(batch)))
                 rows += batch
             rows += [_EMPTY_ROW] * (size - (len(rows) - start))  # Mini-batches are cut by their number of rows.
-        outline = describe_group(rows, range(len(rows)), [1.0] * len(rows))
-        return Rollout(build_index([outline]), lambda numbers: [rows[number] for number in numbers]), size
+        metadata = describe_group(rows, range(len(rows)), [1.0] * len(rows))
+        return Rollout(build_index([metadata]), lambda numbers: [rows[number] for number in numbers]), size
 
 
 def _group_rows(group: GroupShape, tokens: Iterator[int]) -> list[Row]:

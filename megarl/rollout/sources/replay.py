@@ -40,7 +40,7 @@ class Replay:
     @classmethod
     def for_rank(cls, job: Job, rank: int) -> Self:
         copy_to = job.folder.rollouts if job.config.run.save_rollouts and rank == 0 else None
-        return cls(job.config, job.model.architecture, job.state.ledger, copy_to)
+        return cls(job.config, job.model.architecture, job.state.cursor, copy_to)
 
     def open(self) -> SourceInfo:
         return SourceInfo(len(self._files), [])

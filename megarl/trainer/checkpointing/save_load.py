@@ -27,7 +27,7 @@ def save_checkpoint(job: Job, trainer: Trainer, state: RunState, metrics: Metric
     """Write the trained models, their optimizers and the run's state to a new folder. Every rank must call this."""
     optimizer_format = job.config.checkpoint.optimizer_format
     run = {
-        "state": asdict(state),
+        "state": state.to_json(),
         "optimizer_format": optimizer_format,
         "layout": asdict(job.layout),
         "dtype": job.dtype,

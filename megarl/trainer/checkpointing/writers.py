@@ -14,7 +14,7 @@ from megarl.core.errors import MegarlError, RunError
 from megarl.core.files import explain_write_error, partial_path, publish, remove_folder
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
-from megarl.trainer.collectives import gather_all, is_lead, run_on_all_ranks, run_on_rank_zero
+from megarl.trainer.collectives import gather_all, is_rank_zero, run_on_all_ranks, run_on_rank_zero
 from megarl.trainer.gather import is_stage_lead, stage_tensors
 
 
@@ -39,7 +39,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
         raise RunError(f"{explain_write_error(path, causes[0])} Earlier checkpoints are untouched.") from error
     except BaseException:  # The other ranks may not have this error, so no collective is safe.
-        if is_lead():
+        if is_rank_zero():
             shutil.rmtree(partial, ignore_errors=True)
         raise
 
