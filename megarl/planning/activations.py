@@ -7,6 +7,7 @@ own share (`Block.activation_bytes`), and this module adds them up.
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +17,7 @@ from megarl.models.blocks.interface import Workload
 from megarl.models.layout import Layout
 from megarl.planning.batch_shapes import BatchShape, fullest_batches
 from megarl.planning.hardware import head_chunk
+from megarl.planning.scoring_models import scoring_model_specs
 
 _LOSS_BYTES = 256  # For each slot of [rows, longest response]: an objective's intermediate values and gradients.
 _PADDING_BYTES = 4096  # For each weight: the padding in Megatron's buffers, and the allocator's rounding.
@@ -26,7 +28,7 @@ class Activations:
     """A rank's activation memory, in bytes."""
 
     training: int  # The peak of a pass with gradients.
-    scoring: int  # The peak of a pass without gradients.
+    scoring: dict[str, int]  # The peak of each frozen model's pass, by that model's name.
     idle: int  # What stays allocated between passes.
 
 
@@ -37,33 +39,56 @@ def activation_bytes(
 
     `expert_load` is the number of tokens that this rank's experts get, divided by an even share.
     """
-    batches = [
-        _MicroBatchMemory(config, model, layout, value_bytes, stage, batch, expert_load)
-        for batch in fullest_batches(config, layout, row)
-    ]
-    in_flight = _microbatches_in_flight(layout, stage)
-    idle = max(batch.idle() for batch in batches) + padding_bytes(config, model, layout, stage)
+    shapes = fullest_batches(config, layout, row)
+
+    def batches_of(model: Architecture, layout: Layout) -> list[_MicroBatchMemory]:
+        return [_MicroBatchMemory(config, model, layout, value_bytes, stage, shape, expert_load) for shape in shapes]
+
+    batches, in_flight = batches_of(model, layout), _microbatches_in_flight(layout, stage)
+    specs = scoring_model_specs(config, model, layout)
+    frozen = {spec.name: batches_of(spec.architecture, spec.layout) for spec in specs}
+    all_models = [batches] * _count_learners(config) + list(frozen.values())
+    idle = max(map(_idle_bytes, zip(*all_models, strict=True))) + padding_bytes(config, model, layout, stage)
     # In a pipeline, the other micro-batches in flight may be larger than the current one.
     waiting = max(batch.saved() for batch in batches) * (in_flight - 1)
-    inputs = max(batch.inputs() for batch in batches) * (in_flight + 1)
+
+    def inputs(batches: list[_MicroBatchMemory]) -> float:
+        return max(batch.inputs() for batch in batches) * (in_flight + 1)
+
+    def scoring(batches: list[_MicroBatchMemory]) -> int:
+        return math.ceil(idle + inputs(batches) + max(batch.scoring() for batch in batches))
+
+    working = max(batch.saved() + batch.training() for batch in batches)
     return Activations(
-        training=math.ceil(idle + inputs + waiting + max(batch.saved() + batch.training() for batch in batches)),
-        scoring=math.ceil(idle + inputs + max(batch.scoring() for batch in batches)),
+        training=math.ceil(idle + inputs(batches) + waiting + working),
+        scoring={name: scoring(own_batches) for name, own_batches in frozen.items()},
         idle=math.ceil(idle),
     )
 
 
 def padding_bytes(config: Config, model: Architecture, layout: Layout, stage: int) -> int:
     """Return an upper bound on the padding around all the weights of pipeline rank `stage`."""
+    specs = scoring_model_specs(config, model, layout)
+    frozen = sum(_count_weights(spec.architecture, spec.layout, stage) for spec in specs)
+    return (_count_learners(config) * _count_weights(model, layout, stage) + frozen) * _PADDING_BYTES
+
+
+def _count_weights(model: Architecture, layout: Layout, stage: int) -> int:
     weights = 3  # Those outside the layers.
     for chunk in _layers_by_chunk(model, layout, stage):
         for layer, count in chunk.items():
             weights += count * (10 + 2 * (layer.experts.count // layout.ep if layer.experts else 0))
-    return _count_models(config) * weights * _PADDING_BYTES
+    return weights
 
 
-def _count_models(config: Config) -> int:
-    return 1 + config.algorithm.has_critic + config.algorithm.has_reference
+def _count_learners(config: Config) -> int:
+    """Count the policy and the critic, which has the policy's layers."""
+    return 1 + config.algorithm.has_critic
+
+
+def _idle_bytes(models: Sequence["_MicroBatchMemory"]) -> float:
+    """Return what stays allocated after each of the models has run a micro-batch. They share one all-gather buffer."""
+    return max(model.gather_buffer() for model in models) + sum(model.idle() for model in models)
 
 
 def _microbatches_in_flight(layout: Layout, stage: int) -> int:
@@ -119,12 +144,16 @@ class _MicroBatchMemory:
         self._vocabulary = math.ceil(model.vocabulary / layout.tp)
         self._embedding = self._vocabulary * model.hidden * value_bytes
 
+    def gather_buffer(self) -> float:
+        """Count Megatron's all-gather buffer for sequence parallelism."""
+        return self._hidden * self._layout.sequence_parallel
+
     def idle(self) -> float:
-        """Count Megatron's all-gather buffer, and what each model keeps: in its layers, and its last received input."""
+        """Count what the model keeps between passes: in its layers, and its last received input."""
         counts = (item for chunk in self._chunks for item in chunk.items())
         layers = sum(count * block.idle for layer, count in counts for block in self._layers[layer])
         received = 2 * self._residual * (len(self._chunks) - self._is_first)  # With its gradient.
-        return self._hidden * self._layout.sequence_parallel + _count_models(self._config) * (layers + received)
+        return layers + received
 
     def inputs(self) -> float:
         """Count the RoPE table, and the indices of tokens, predictions and keys."""

@@ -15,6 +15,7 @@ from megarl.models.weight_table import EMBEDDING, count_parameters, weight_table
 from megarl.planning.activations import activation_bytes, padding_bytes
 from megarl.planning.hardware import wants_rollback_copy, weight_dtype
 from megarl.planning.placement import Placement
+from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
 
 GIB = 2**30
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
@@ -60,11 +61,12 @@ def host_bytes(config: Config, model: Architecture, layout: Layout, is_shared: b
     `offloaded` is allocated for the whole run. `resuming` and `rollback` come on top of it, but not at the same time.
     """
     train, offloaded, trained = config.train, 0, 0
+    frozen_on_host = [spec for spec in scoring_model_specs(config, model, layout) if is_shared or spec.offload]
     for stage in range(layout.pp):
         learners = _learners(config, model, layout, stage, on_gpu)
         weights, optimizers = (sum(learner[part] for learner in learners) for part in ("weights", "optimizer"))
-        reference = learners[0]["weights"] * (config.algorithm.has_reference and (is_shared or train.offload_reference))
-        on_host = weights * is_shared + optimizers * (is_shared or train.offload_optimizer) + reference
+        frozen = sum(_frozen_bytes(config, spec, stage, on_gpu) for spec in frozen_on_host)
+        on_host = weights * is_shared + optimizers * (is_shared or train.offload_optimizer) + frozen
         offloaded, trained = max(offloaded, on_host), max(trained, weights + optimizers)
     rollback = trained * wants_rollback_copy(config, is_shared)
     return {"offloaded": offloaded, "resuming": resharding_bytes(config, model, layout), "rollback": rollback}
@@ -77,9 +79,11 @@ def trainer_bytes(
     parts, learners = _state(config, model, layout, stage), _learners(config, model, layout, stage)
     activations = activation_bytes(config, model, layout, _value_bytes(config), stage, row, expert_load)
     parts["activations_estimate"] = peak = activations.training
-    if config.algorithm.has_reference and config.train.offload_reference:  # It is on the GPU only for its own pass.
-        peak = max(peak, parts["weights"] + activations.scoring)
-        parts["reference"] = peak - activations.training
+    # Frozen models run one at a time, and an offloaded one is on the GPU only for its own pass.
+    for spec in scoring_model_specs(config, model, layout):
+        own_pass = _frozen_bytes(config, spec, stage) * spec.offload + activations.scoring[spec.name]
+        parts[spec.name] = parts.get(spec.name, 0) + max(own_pass - peak, 0)
+        peak = max(peak, own_pass)
     if config.train.offload_optimizer:  # One optimizer at a time is on the device, and only between passes.
         optimizers = [learner["optimizer"] for learner in learners]
         parts["saved_by_offloading"] = max(max(optimizers) + activations.idle - peak, 0) - sum(optimizers)
@@ -141,14 +145,18 @@ def _learners(config: Config, model: Architecture, layout: Layout, stage: int, o
     return [state_bytes(each, layout, weight_dtype(config, on_gpu), stage) for each in models]
 
 
+def _frozen_bytes(config: Config, spec: ScoringModelSpec, stage: int, on_gpu: bool = True) -> int:
+    """Return the size of a frozen model's weights on a rank."""
+    return state_bytes(spec.architecture, spec.layout, weight_dtype(config, on_gpu), stage)["weights"]
+
+
 def _state(config: Config, model: Architecture, layout: Layout, stage: int) -> Bytes:
-    """Return the weights, gradients and optimizer state of all models, apart from an offloaded reference."""
+    """Return the weights, gradients and optimizer state of all models, apart from offloaded frozen models."""
     parts, *critics = _learners(config, model, layout, stage)
     if critics:
         parts["critic"] = sum(critics[0].values())
-    if config.algorithm.has_reference and not config.train.offload_reference:
-        parts["reference"] = parts["weights"]
-    return parts
+    resident = [spec for spec in scoring_model_specs(config, model, layout) if not spec.offload]
+    return parts | {spec.name: _frozen_bytes(config, spec, stage) for spec in resident}
 
 
 def _state_between_updates(config: Config, model: Architecture, layout: Layout, stage: int) -> Bytes:

@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state
 
 from megarl.checkpoint.loading import load_model
-from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.schema import OptimConfig
 from megarl.core.seeds import derive_seed
 from megarl.models.kernels import Kernels
@@ -14,11 +14,12 @@ from megarl.models.layout import Layout
 from megarl.models.megatron_model import Model
 from megarl.planning.hardware import head_chunk
 from megarl.planning.job import Job
+from megarl.planning.scoring_models import ScoringModelSpec
 from megarl.trainer.collectives import run_on_all_ranks
 from megarl.trainer.head import Head
 from megarl.trainer.learner import Learner
 from megarl.trainer.model_runner import ModelRunner
-from megarl.trainer.scoring_models import ScoringModel, ScoringModelSpec
+from megarl.trainer.scoring_models import ScoringModel
 from megarl.trainer.stop_poller import StopPoller
 
 
@@ -50,7 +51,9 @@ class ModelLoader:
 
     def load_scoring_model(self, spec: ScoringModelSpec) -> ScoringModel:
         """Load a frozen model, which has no gradient buffers for a kernel to accumulate into."""
-        model = self._load(spec.folder, spec.layout, replace(self._job.kernels, fused_accumulation=False))
+        path = spec.path
+        folder = self._job.model if path is None else run_on_all_ranks(lambda: open_model(path, spec.name))
+        model = self._load(folder, spec.layout, replace(self._job.kernels, fused_accumulation=False))
         return ScoringModel(spec, ModelRunner(model, self._head(model), stop_poller=self._stop_poller))
 
     def _load(self, folder: ModelFolder, layout: Layout, kernels: Kernels, value_head_seed: int | None = None) -> Model:

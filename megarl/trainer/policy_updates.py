@@ -10,13 +10,13 @@ from megarl.algorithms.correction import importance_weights
 from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
 from megarl.config.schema import Config
 from megarl.core.records import Floats, Ints
+from megarl.planning.scoring_models import REFERENCE
 from megarl.trainer.batching.fields import TokenField, read_row_field
 from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.collectives import call_plugin
 from megarl.trainer.learner import Learner
 from megarl.trainer.per_token_store import PerTokenStore
 from megarl.trainer.scope_statistics import ScopeStatistics
-from megarl.trainer.scoring_models import REFERENCE
 from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
 
 

@@ -9,13 +9,13 @@ from megarl.algorithms.methods import make_estimator, make_objective
 from megarl.algorithms.schedule import learning_rate, with_scheduled_clip
 from megarl.core.records import Floats, Metrics, Rollout
 from megarl.planning.job import Job
+from megarl.planning.scoring_models import REFERENCE, scoring_model_specs
 from megarl.trainer.collectives import call_plugin
 from megarl.trainer.critic_updates import CriticUpdates
 from megarl.trainer.loading import ModelLoader
 from megarl.trainer.offload import Offloaded
 from megarl.trainer.per_token_store import PerTokenStore
 from megarl.trainer.policy_updates import Annotations, PolicyUpdates
-from megarl.trainer.scoring_models import REFERENCE, scoring_model_specs
 from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
 from megarl.trainer.stop_poller import StopPoller
 
@@ -50,7 +50,8 @@ class Trainer:
         needs = job.config.needs(self._objective.needs)
 
         loader = ModelLoader(job, device, stop_poller)
-        self._scoring_models = [loader.load_scoring_model(spec) for spec in scoring_model_specs(job, needs)]
+        specs = scoring_model_specs(job.config, job.model.architecture, job.layout)
+        self._scoring_models = [loader.load_scoring_model(spec) for spec in specs]
         self.policy = loader.load_policy(needs.entropy_gradient)
         self._critic = loader.load_critic() if needs.critic else None
         self.learners = [self.policy, self._critic] if self._critic else [self.policy]

@@ -71,15 +71,16 @@ def rows_with_fields():
 
 def add_teacher(path, stop):
     """Add a frozen model to the trainer's list. No config key does that yet."""
-    from megarl.checkpoint.model_folder import open_model
+    from megarl.checkpoint.model_folder import open_architecture
     from megarl.planning.layout import plan_layout
+    from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
     from megarl.trainer import trainer
-    from megarl.trainer.scoring_models import ScoringModelSpec, scoring_model_specs
 
-    def with_teacher(job, needs):
-        folder = open_model(path, "teacher")
-        layout = plan_layout(job.config.parallel, folder.architecture, job.layout.ranks, on_gpu=False)
-        return [*scoring_model_specs(job, needs), ScoringModelSpec("teacher", folder, layout, offload=True)]
+    def with_teacher(config, policy, layout):
+        model = open_architecture(str(path), "teacher")
+        own_layout = plan_layout(config.parallel, model, layout.ranks, on_gpu=False)
+        teacher = ScoringModelSpec("teacher", model, own_layout, offload=True, path=str(path))
+        return [*scoring_model_specs(config, policy, layout), teacher]
 
     trainer.scoring_model_specs = with_teacher
 
