@@ -3,6 +3,7 @@
 import re
 from operator import attrgetter
 
+from megarl.config.environment_rules import Rule, environment_rules
 from megarl.config.methods import OBJECTIVES
 from megarl.config.row_sources import row_source
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
@@ -40,7 +41,6 @@ def check_rules(config: Config) -> None:
     data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
     algorithm, rise, fp8 = config.algorithm, config.rise, config.fp8
     source = row_source(config)
-    is_rise = rollout.environment == "rise" and source.needs_engines
     for key, location in plugin_references(config):
         if ":" not in location:
             names = PLUGIN_SETTINGS[key]
@@ -51,7 +51,7 @@ def check_rules(config: Config) -> None:
         check_urls(config)
     check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
-    rules = [
+    rules: list[Rule] = [
         (
             algorithm.clip_schedule != "constant" and objective and not objective.follows_clip_schedule,
             f"algorithm.objective={algorithm.objective} sets its own clip range, so algorithm.clip_schedule must be "
@@ -70,19 +70,10 @@ def check_rules(config: Config) -> None:
             "algorithm.kl_reward is part of algorithm.advantage=gae. For a KL loss term, use algorithm.kl_coef.",
         ),
         (algorithm.acpo_min > algorithm.acpo_max, "algorithm.acpo_min must not be above algorithm.acpo_max."),
+        *environment_rules(config),
         (
-            is_rise and rise.critique and rise.critiques > rollout.prompts * rollout.samples,
-            f"rise.critiques can be at most the step's {rollout.prompts * rollout.samples} solutions.",
-        ),
-        (
-            isinstance(rise.template, str) and not ("{question}" in rise.template and "{solution}" in rise.template),
-            "rise.template must be 0 to 3, or text that contains {question} and {solution}.",
-        ),
-        (any(len(pair) != 2 for pair in rise.ratings), "rise.ratings must be [reward, rating] pairs."),
-        (
-            rollout.dynamic_rounds and source.needs_engines and (config.run.epochs or not config.run.steps or is_rise),
-            "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs "
-            "and RISE.",
+            rollout.dynamic_rounds and source.needs_engines and (config.run.epochs or not config.run.steps),
+            "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs.",
         ),
         (
             (reward.overlong_buffer or 0) > rollout.max_new_tokens,

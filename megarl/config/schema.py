@@ -38,7 +38,7 @@ __all__ = [
 PLUGIN_SETTINGS = {
     "algorithm.objective": tuple(OBJECTIVES),
     "algorithm.advantage": tuple(ADVANTAGES),
-    "rollout.environment": ("single_turn", "rise", "agent"),
+    "rollout.environment": ("single_turn", "rise", "agent"),  # A test holds these equal to `envs.registry.BUILT_IN`.
     "agent.tools": RESEARCH_TOOLS,
 }
 
