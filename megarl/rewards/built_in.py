@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
@@ -23,7 +24,6 @@ from megarl.rewards.results import Grade
 
 BuiltInReward = Callable[[Problem, str, RewardContext], float | Grade]
 
-MATH_REWARDS = ("math", "math_lenient", "rise")
 # The flags of a grade. Each is present, with the value 1, only where it applies.
 FLAGS = ("no_answer", "unparsed_answer", "unparsed_gold", "comparison_error")
 
@@ -31,26 +31,38 @@ _RISE_WRONG_ANSWER, _RISE_NO_ANSWER = -0.5, -1.0
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
 
 
+@dataclass(frozen=True)
+class _Entry:
+    """One built-in reward. `_REWARDS`, at the end of this file, has an entry for each value of `reward.name`."""
+
+    extract: Callable[[RewardConfig, Problem, str, RewardContext], str | None]
+    score: Callable[[RewardConfig, Problem, str, RewardContext], float | Grade] | None  # None if a service scores.
+    is_math: bool = False  # It compares answers with SymPy.
+    reads_only_boxes: bool = False
+    wrong_answer: float = 0.0
+    default_form: AnswerForm = "boxed"  # The form of a gold response, if the prompt asks for none.
+    gold: Callable[[RewardConfig, Problem], str] | None = None  # For a gold answer that needs translating.
+
+
 def load_built_in(config: RewardConfig) -> BuiltInReward:
     """Return the reward that `reward.name` names. Only the mathematical ones import SymPy."""
-    if config.name in ("exact_match", "f1"):
-        return functools.partial(_score_words, config)
-    if config.name == "choice":
-        return functools.partial(_score_choice, config)
-    if config.name == "rise" and config.answer_form not in ("auto", "boxed"):
+    entry = _REWARDS[config.name]
+    assert entry.score, f"reward.name={config.name} has a scorer of its own"
+    if entry.reads_only_boxes and config.answer_form not in ("auto", "boxed"):
         raise UserError(
-            f"reward.name=rise reads only boxes, so reward.answer_form={config.answer_form} cannot be honoured. "
-            "Remove that setting, or use reward.name=math."
+            f"reward.name={config.name} reads only boxes, so reward.answer_form={config.answer_form} cannot be "
+            "honoured. Remove that setting, or use reward.name=math."
         )
-    from megarl.rewards import math_answers  # SymPy takes seconds to import.
+    if entry.is_math:
+        from megarl.rewards import math_answers  # SymPy takes seconds to import.
 
-    math_answers.self_test()
-    return functools.partial(_score_rise if config.name == "rise" else _score_math, config)
+        math_answers.self_test()
+    return functools.partial(entry.score, config)
 
 
 def wrong_answer_reward(config: RewardConfig) -> float:
     """Return what the reward named by `reward.name` gives a wrong answer."""
-    return _RISE_WRONG_ANSWER if config.name == "rise" else 0.0
+    return _REWARDS[config.name].wrong_answer
 
 
 def extract_answer(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
@@ -58,43 +70,65 @@ def extract_answer(config: RewardConfig, problem: Problem, response: str, contex
 
     This omits `math_lenient`'s last resort, a search of the running text, because that needs SymPy.
     """
-    if config.name == "rise":
-        return last_boxed(response)
-    text = answer_part(response, context.reasoning)
-    if text is None:
+    return _REWARDS[config.name].extract(config, problem, response, context)
+
+
+def gold_response(config: RewardConfig, problem: Problem, context: RewardContext) -> str:
+    """Return a response with the gold answer in the form that the prompt asks for, to test the reward with."""
+    entry = _REWARDS[config.name]
+    gold = next(iter(accepted_answers(problem.answer)), "")
+    gold = last_boxed(gold) or gold.strip()
+    if entry.gold:
+        with contextlib.suppress(ValueError):  # Scoring the response raises it again, where it is reported.
+            gold = entry.gold(config, problem)
+    form = _asked_form(problem, context)
+    if form is None and config.answer_form != "auto":
+        form = config.answer_form  # The prompt may ask for it in words that are not recognised.
+    response = write_answer(" ".join(gold.split()), form or entry.default_form)
+    if context.reasoning and context.reasoning.is_opened_by_prompt:
+        return f"{context.reasoning.closing}\n{response}"
+    return response
+
+
+def _extract_last_box(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    return last_boxed(response)
+
+
+def _extract_math(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    if (text := answer_part(response, context.reasoning)) is None:
         return None
-    if config.name in ("math", "math_lenient"):
-        answer = _marked_math_answer(config, problem, text, context)
-        return bare_answer(text) if answer is None else answer
-    span, form = short_answers.final_answer(text), _answer_form(config, problem, context)
-    form = None if form == "tags" else form  # `span` is already the content of the tags.
+    answer = _marked_math_answer(config, problem, text, context)
+    return bare_answer(text) if answer is None else answer
+
+
+def _extract_choice(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    if (text := answer_part(response, context.reasoning)) is None:
+        return None
+    span, form = _span_and_form(config, problem, text, context)
     is_auto = config.answer_form == "auto"
-    if config.name == "choice":
-        answer = marked_answer(span, form or "boxed", accepts_box=is_auto)
-        if answer is None and is_auto:
-            answer = choice.stated_answer(span)
-        return choice.chosen_letter(answer, choice.read_options(problem.extra_info)[0]) if answer else None
+    answer = marked_answer(span, form or "boxed", accepts_box=is_auto)
+    if answer is None and is_auto:
+        answer = choice.stated_answer(span)
+    return choice.chosen_letter(answer, choice.read_options(problem.extra_info)[0]) if answer else None
+
+
+def _extract_words(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    if (text := answer_part(response, context.reasoning)) is None:
+        return None
+    span, form = _span_and_form(config, problem, text, context)
+    is_auto = config.answer_form == "auto"
     answer = marked_answer(span, form, accepts_box=is_auto) if form else None
     if answer is not None:
         return _LATEX_TEXT.sub(r"\1", answer)
     return span if is_auto and span else None
 
 
-def gold_response(config: RewardConfig, problem: Problem, context: RewardContext) -> str:
-    """Return a response with the gold answer in the form that the prompt asks for, to test the reward with."""
-    gold = next(iter(accepted_answers(problem.answer)), "")
-    gold = last_boxed(gold) or gold.strip()
-    if config.name == "choice":
-        with contextlib.suppress(ValueError):  # Scoring the response raises it again, where it is reported.
-            gold = min(choice.gold_letters(problem, config.choice_gold))
-    form = _asked_form(problem, context)
-    if form is None and config.answer_form != "auto":
-        form = config.answer_form  # The prompt may ask for it in words that are not recognised.
-    default: AnswerForm = "tags" if config.name in ("exact_match", "f1", "judge") else "boxed"
-    response = write_answer(" ".join(gold.split()), form or default)
-    if context.reasoning and context.reasoning.is_opened_by_prompt:
-        return f"{context.reasoning.closing}\n{response}"
-    return response
+def _span_and_form(
+    config: RewardConfig, problem: Problem, text: str, context: RewardContext
+) -> tuple[str, AnswerForm | None]:
+    """Return the part of `text` that holds a short answer, and the form to look for inside that part."""
+    span, form = short_answers.final_answer(text), _answer_form(config, problem, context)
+    return span, None if form == "tags" else form  # `span` is already the content of the tags.
 
 
 def _marked_math_answer(config: RewardConfig, problem: Problem, text: str, context: RewardContext) -> str | None:
@@ -119,8 +153,17 @@ def _gold_answers(problem: Problem) -> list[str]:
     return accepted_answers(problem.answer)
 
 
-def _score_words(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> float:
-    compare = short_answers.f1 if config.name == "f1" else short_answers.exact_match
+def _gold_letter(config: RewardConfig, problem: Problem) -> str:
+    return min(choice.gold_letters(problem, config.choice_gold))
+
+
+def _score_words(
+    config: RewardConfig,
+    problem: Problem,
+    response: str,
+    context: RewardContext,
+    compare: Callable[[str, list[str]], float] = short_answers.exact_match,
+) -> float:
     return compare(extract_answer(config, problem, response, context) or "", _gold_answers(problem))
 
 
@@ -130,13 +173,15 @@ def _score_choice(config: RewardConfig, problem: Problem, response: str, context
     return {"score": 0.0, "no_answer": 1.0} if letter is None else {"score": float(letter in right)}
 
 
-def _score_math(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
+def _score_math(
+    config: RewardConfig, problem: Problem, response: str, context: RewardContext, is_lenient: bool = False
+) -> Grade:
     from megarl.rewards import math_answers
 
     golds, text = _gold_answers(problem), answer_part(response, context.reasoning) or ""
     if (answer := _marked_math_answer(config, problem, text, context)) is not None:
         return math_answers.grade(answer, golds)
-    return math_answers.grade_unmarked(text, golds, is_lenient=config.name == "math_lenient")
+    return math_answers.grade_unmarked(text, golds, is_lenient=is_lenient)
 
 
 def _score_rise(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
@@ -146,3 +191,17 @@ def _score_rise(config: RewardConfig, problem: Problem, response: str, context: 
     answer = extract_answer(config, problem, response, context)
     grade = math_answers.grade(answer, _gold_answers(problem), math_answers.TOLERANT)
     return grade | {"score": _RISE_NO_ANSWER if answer is None else grade["score"] or _RISE_WRONG_ANSWER}
+
+
+_REWARDS = {
+    "math": _Entry(_extract_math, _score_math, is_math=True),
+    "math_lenient": _Entry(_extract_math, functools.partial(_score_math, is_lenient=True), is_math=True),
+    "rise": _Entry(
+        _extract_last_box, _score_rise, is_math=True, reads_only_boxes=True, wrong_answer=_RISE_WRONG_ANSWER
+    ),
+    "choice": _Entry(_extract_choice, _score_choice, gold=_gold_letter),
+    "exact_match": _Entry(_extract_words, _score_words, default_form="tags"),
+    "f1": _Entry(_extract_words, functools.partial(_score_words, compare=short_answers.f1), default_form="tags"),
+    "judge": _Entry(_extract_words, score=None, default_form="tags"),
+}
+MATH_REWARDS = tuple(name for name, entry in _REWARDS.items() if entry.is_math)

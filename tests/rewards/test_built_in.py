@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Problem, ReasoningMarkers, RewardContext
-from megarl.rewards.built_in import extract_answer, gold_response, load_built_in
+from megarl.rewards.built_in import _REWARDS, extract_answer, gold_response, load_built_in
 from megarl.rewards.final_answers import asked_form
 from megarl.rewards.gold import is_ambiguous
 from megarl.rewards.math import symbolic
@@ -333,3 +334,7 @@ def test_exact_match_and_f1_ignore_case_articles_and_punctuation():
         == 0
     )
     assert built_in_reward("f1", "the long Nile river", ["Nile river delta mouth", "x"]) == pytest.approx(4 / 7)
+
+
+def test_the_config_accepts_exactly_the_rewards_in_the_table():
+    assert set(get_args(get_type_hints(RewardConfig)["name"])) == set(_REWARDS)
