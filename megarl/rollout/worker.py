@@ -25,7 +25,10 @@ type WorkerHandle = ActorProxy[RolloutWorker]
 
 
 class RolloutWorker:
-    """The actor. Call `load_tasks` first, and then `start_engine`."""
+    """Plays and scores the episodes of the prompts that it is sent, and owns the one engine that samples them.
+
+    It also passes the trainer's weight updates on to that engine. Call `load_tasks` first, and then `start_engine`.
+    """
 
     def __init__(self, job: Job, number: int, env: DriverEnv) -> None:
         self._job, self._number = job, number

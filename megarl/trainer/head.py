@@ -44,7 +44,10 @@ class Head:
         return logits
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right` to `total` in place. `total` may have a wider dtype."""
+        """Add `left @ right` to `total` in place.
+
+        `left` is [m, k] and `right` is [k, n]. `total` is [m, n], and may have a wider dtype.
+        """
         if left.dtype == total.dtype:
             total.addmm_(left, right)
         elif self.can_output_float32(left):

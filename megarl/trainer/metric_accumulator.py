@@ -34,7 +34,10 @@ class MetricAccumulator:
         self._sums[name] += value.detach() if isinstance(value, Tensor) else value
 
     def add_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
-        """Add the tokens in `mask` to a metric that is a mean over all data-parallel ranks' tokens."""
+        """Add the tokens in `mask` to a metric that is a mean over all data-parallel ranks' tokens.
+
+        `values` and the boolean `mask` are both [rows, longest response].
+        """
         self.add(name, values.float().where(mask, 0).sum())
         self._counts[name] += mask.sum()
 

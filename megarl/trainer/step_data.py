@@ -97,7 +97,10 @@ class StepData:
         return PerTokenStore(self.index, local.plan, values)
 
     def record_logprob_gap(self, local: LocalBatch, batch: MicroBatch, logprobs: Tensor) -> None:
-        """Record how far the unchanged policy's log-probs are from the sampler's. This is no collective."""
+        """Record how far the unchanged policy's log-probs are from the sampler's. This is no collective.
+
+        `logprobs` is [rows, longest response], like `batch.mask`.
+        """
         if self.rollout.has_logprobs:
             gap = (logprobs - batch.pad(local.sampler_logprobs())).abs()
             self.metrics.add_mean("rollout/logprob_gap", gap, batch.mask)

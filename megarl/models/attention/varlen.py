@@ -56,6 +56,7 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan
 def kernel_forward(query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan) -> tuple[Tensor, ...]:
     """Return FlashAttention's output, followed by what its backward pass needs.
 
+    `query` and the output are [queries, heads, head_dim]. `key` and `value` are [gathered keys, kv_heads, head_dim].
     This calls the operator behind torch's `varlen_attn`, because that function would save the gathered copies.
     """
     arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True, False
@@ -65,7 +66,11 @@ def kernel_forward(query: Tensor, key: Tensor, value: Tensor, runs: VarlenPlan) 
 def kernel_backward(
     grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], runs: VarlenPlan
 ) -> Sequence[Tensor]:
-    """Return the gradients of the query, key and value in `inputs`. `results` is what `kernel_forward` returned."""
+    """Return the gradients of the query, key and value in `inputs`. `results` is what `kernel_forward` returned.
+
+    `grad` is the output's gradient, [queries, heads, head_dim]. The inputs have the shapes that `kernel_forward` takes,
+    and each gradient is shaped like its input.
+    """
     output, lse, *rng_state = results
     arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True
     return tuple(torch.ops.aten._flash_attention_backward(grad, *inputs, output, lse, *arguments, *rng_state))

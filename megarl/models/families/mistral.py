@@ -5,6 +5,7 @@ from megarl.models.hf_config import HfConfig
 
 
 def read(config: HfConfig) -> Architecture:
+    """Return the architecture that a Mistral config.json describes. Refuse a window shorter than the context."""
     config.set_defaults(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
     if config.get("sliding_window") is not None:
         window, context = config.size("sliding_window"), config.size("max_position_embeddings")

@@ -5,6 +5,7 @@ from megarl.models.hf_config import HfConfig
 
 
 def read(config: HfConfig) -> Architecture:
+    """Return the architecture that a Qwen2 config.json describes."""
     config.set_defaults(max_position_embeddings=32768, num_key_value_heads=32)
     config.ignore("attention_bias")  # The biases are always there.
     attention = config.self_attention(qkv_bias=True)

@@ -6,6 +6,7 @@ from megarl.models.hf_config import HfConfig
 
 
 def read(config: HfConfig) -> Architecture:
+    """Return the architecture that a Qwen3-MoE config.json describes."""
     config.set_defaults(max_position_embeddings=32768, num_key_value_heads=4, num_experts_per_tok=8)
     attention = config.self_attention(qk_norm=True)
     experts = MixtureOfExperts(
