@@ -2,6 +2,7 @@
 extends: quickstart
 data:
   eval: null
+  chat: true
   template: "{prompt}"
   system: Call a tool, then put its result in \boxed{}.
 rollout:

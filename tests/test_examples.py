@@ -13,6 +13,10 @@ def test_every_recipe_loads(path, monkeypatch):
     assert load_config(path).run.dir == f"runs/{path.stem}"
 
 
+def test_the_tool_examples_prompts_can_be_built():
+    assert "Call a tool" in megarl("data", "check", "--conf", "examples/tool_plugin.yaml")
+
+
 def test_no_held_out_sum_is_trained_on_in_either_order():
     files = [read_jsonl(ROOT / f"examples/data/sums_{part}.jsonl") for part in ("train", "test")]
     train, test = ({frozenset(row["prompt"].split(" + ")) for row in rows} for rows in files)
