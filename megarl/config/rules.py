@@ -31,9 +31,12 @@ def check_urls(config: Config) -> None:
 
 
 def check_reward_file(reward: RewardConfig) -> None:
-    """Refuse the settings of a reward file where there is none."""
+    """Refuse the settings of a reward file where there is none, and a function's name in the file's place."""
     if (reward.kwargs or reward.function != RewardConfig().function) and not reward.path:
         raise UserError("reward.function and reward.kwargs are for a reward file. Set reward.path, or remove them.")
+    location, _, name = (reward.path or "").rpartition(":")
+    if location and name.isidentifier():  # Every other plug-in is named in this way.
+        raise UserError(f"reward.path takes only the file. Set reward.path={location} and reward.function={name}.")
 
 
 def check_rules(config: Config) -> None:
@@ -44,9 +47,10 @@ def check_rules(config: Config) -> None:
     for key, location in plugin_references(config):
         if ":" not in location:
             names = PLUGIN_SETTINGS[key]
-            raise UserError(
-                f"{key} must be one of {', '.join(names)}, or file.py:name. Did you mean {nearest(location, names)}?"
-            )
+            advice = f"Did you mean {nearest(location, names)}?"
+            if location.endswith(".py"):
+                advice = f"Add the name of the class or function, as in {location}:NAME."
+            raise UserError(f"{key} must be one of {', '.join(names)}, or file.py:name. {advice}")
     if source.needs_engines:
         check_urls(config)
     check_reward_file(reward)

@@ -54,6 +54,12 @@ class MetricAccumulator:
 
     def add_token_metrics(self, prefix: str, result: TokenLoss, mask: Tensor, total_tokens: int) -> None:
         """Add an objective's metrics and counts, as `TokenLoss` describes them."""
+        for name, values in (result.metrics | result.counts).items():
+            if not isinstance(values, Tensor | tuple):
+                raise TypeError(
+                    f"the metric {name} must be a tensor of shape [rows, tokens] or [rows, 1], not a "
+                    f"{type(values).__name__}. For one number, use torch.full_like(inputs.logprobs, number)."
+                )
         for name, values in result.metrics.items():
             if isinstance(values, tuple):
                 self.add_mean(f"{prefix}/{name}", values[0], values[1] & mask)

@@ -232,3 +232,16 @@ def test_other_keys_of_verl_name_ours(conf):
         load_config(conf, ["actor_rollout_ref.actor.fsdp_config.param_offload=true"])
     named = re.findall(r"[a-z]+\.[a-z_]+", " ".join([*ALIASES.values(), *COUNTERPARTS.values()]))
     assert set(named) <= SETTINGS.keys() and not SETTINGS.keys() & {*ALIASES, *COUNTERPARTS}
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("reward.path=mine.py:score", "Set reward.path=mine.py and reward.function=score."),
+        ("reward.path=my.rewards:score", "Set reward.path=my.rewards and reward.function=score."),
+        ("algorithm.objective=mine.py", "as in mine.py:NAME."),
+    ],
+)
+def test_a_plug_in_named_in_the_wrong_form_is_told_the_right_one(conf, override, advice):
+    with pytest.raises(UserError, match=re.escape(advice)):
+        load_config(conf, [override])
