@@ -8,7 +8,7 @@ from pathlib import Path
 from megarl.config.aliases import ACPO_SWITCH, ALIASES, COUNTERPARTS
 from megarl.config.methods import ADVANTAGES, METHODS, OBJECTIVES
 from megarl.config.values import SECTIONS, SETTINGS, describe
-from megarl.tracking.metric_reference import METRIC_SECTIONS, METRICS
+from megarl.tracking.metric_reference import METRIC_SECTIONS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -34,7 +34,8 @@ def settings() -> str:
 def _setting_row(key: str) -> list[str]:
     setting = SETTINGS[key]
     default = json.dumps(getattr(SECTIONS[key.split(".")[0]](), setting.name)).strip('"')
-    bounds = [f"{name.replace('_', ' ')} {bound}" for name, bound in setting.metadata["bounds"].items()]
+    each = "each " if describe(setting.type).startswith("a list") else ""
+    bounds = [f"{each}{name.replace('_', ' ')} {bound}" for name, bound in setting.metadata["bounds"].items()]
     takes = "; ".join([describe(setting.type), *bounds])
     return [f"`{key}`", default and f"`{default}`", takes, setting.metadata["doc"]]
 
@@ -57,9 +58,10 @@ def _built_in_methods() -> str:
 
 def metrics() -> str:
     """Return the metric reference: a heading and a table for each topic."""
+    header = ["Name", "Meaning", "Unit", "When"]
     return "".join(
-        f"\n## {heading}\n" + table(["Name", "Meaning"], [[f"`{name}`", METRICS[name]] for name in names])
-        for heading, names in METRIC_SECTIONS.items()
+        f"\n## {heading}\n" + table(header, [[f"`{name}`", *metric] for name, metric in section.items()])
+        for heading, section in METRIC_SECTIONS.items()
     )
 
 

@@ -36,7 +36,7 @@ _CORRECTION = "It is logged at every step that trains on a row while `algorithm.
 _ACPO_BIN = "ACPO logs it at every step in which the bin has a token."
 _CRITIC = "It is logged at every step of a run with a critic (`algorithm.advantage=gae`)."
 _RISE = "RISE logs it at every step that has a critique."
-_DIALOGUE = "Agents and other multi-turn environments log it at every step, except in a replay."
+_DIALOGUE = "The built-in agent and dialogue plug-ins log it at every step, except in a replay."
 _AGENT = "The built-in agent logs it at every step, except in a replay."
 _EVALUATION = "It is logged at every evaluation."
 _SOURCES = "It is logged at every evaluation when `data.eval` has more than one source."
@@ -423,8 +423,9 @@ _AGENTS = {
         _AGENT,
     ),
     "agent/NAME": Metric(
-        "This is the counter NAME that a multi-turn environment keeps in `Chat.counts`, as a mean over the step's "
-        "episodes. The research tools count `unsummarized`, the pages passed on whole because the summarizer failed.",
+        "This is the counter NAME that an environment keeps in `Episode.counts` or `Chat.counts`, as a mean over the "
+        "step's episodes. The research tools count `unsummarized`, the pages passed on whole because the summarizer "
+        "failed.",
         _MEAN_COUNT,
         "It is logged at every step in which an episode has the counter.",
     ),

@@ -180,7 +180,9 @@ class AlgorithmConfig:
         at_least=0,
     )
     kwargs: dict[str, Any] = setting(
-        {}, "Pass these values to your own objective or advantage function, which reads them as `config.kwargs`."
+        {},
+        "Pass these values to your own plug-ins. An objective or an advantage function reads them as `config.kwargs`, "
+        "and an environment or a dialogue as `self.config.algorithm.kwargs`.",
     )
 
     @property
@@ -256,8 +258,9 @@ class RiseConfig:
     )
     template: int | str = setting(
         0,
-        "Ask for a critique with this prompt. It is the number of a built-in one, or your own text with `{question}` "
-        "and `{solution}`.",
+        "Ask for a critique with this prompt: your own text with `{question}` and `{solution}`, or a built-in one. "
+        "0 gives the rating scale and asks for a short assessment, and 3 for a search of every line. 1 and 2 ask for "
+        "a check step by step, and end with the scale as a list (1) or in prose (2).",
         at_least=0,
         at_most=3,
     )

@@ -45,7 +45,11 @@ class DataConfig:
         "Send each plain-text prompt through the model's chat template, as a user message. A list of messages always "
         "goes through it.",
     )
-    system: str | None = setting(None, "Add this system message to each chat that has none. `null` adds no message.")
+    system: str | None = setting(
+        None,
+        "Add this system message to each chat that has none. Plain-text prompts need `data.chat=true` for it. "
+        "`null` adds no message.",
+    )
     max_prompt_tokens: int | None = setting(
         None,
         "Limit a prompt to this many tokens; `data.overlong` handles longer ones. `null` is the model's context "

@@ -12,9 +12,10 @@ class RewardConfig:
 
     name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge"] = setting(
         "math",
-        "Score responses with this built-in reward, unless `reward.path` is set. `math`, `math_lenient` and `rise` "
-        "compare mathematical answers, `choice` grades multiple choice, `exact_match` and `f1` compare words, and "
-        "`judge` asks another model.",
+        "Score responses with this built-in reward, unless `reward.path` is set. `math` gives 1 for an equal "
+        "mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` gives 1 for a "
+        "right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, `exact_match` and "
+        "`f1` compare words, and `judge` asks another model.",
     )
     path: str | None = setting(
         None,
