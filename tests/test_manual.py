@@ -94,11 +94,11 @@ def test_the_worked_example_of_a_step_has_the_right_numbers():
     groups = [[Row(np.full(100, group), np.full(200, sample)) for sample in range(8)] for group in range(16)]
     index = build_index([describe_group(rows, range(8), [0.0] * 8) for rows in groups])
     layout = Layout(tp=2, pp=1, cp=1, ep=1, dp=2, stage_layers=(1,), sequence_parallel=False)
-    plan = plan_microbatches(index, np.arange(64), layout, 2048, share=True)
+    plan = plan_microbatches(index, np.arange(64), layout, 2048, share_prefixes=True)
     inputs = [row.input_ids for row in groups[0]]
     assert stated["Rows"] == len(index)
-    assert stated["Tokens of a group, as separate rows"] == build_tree(inputs, share=False).size
-    assert stated["Tokens of a group, as a prefix tree"] == build_tree(inputs, share=True).size
+    assert stated["Tokens of a group, as separate rows"] == build_tree(inputs, share_prefixes=False).size
+    assert stated["Tokens of a group, as a prefix tree"] == build_tree(inputs, share_prefixes=True).size
     assert stated["Micro-batches in an update"] == sum(map(len, plan))
     assert {stated["Micro-batches on each replica"]} == set(map(len, plan))
 

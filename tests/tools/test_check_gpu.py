@@ -51,6 +51,6 @@ def test_it_never_takes_the_cpu_unasked(tmp_path):
 
 def test_the_trainer_imports_nothing_that_a_bare_machine_lacks():
     absent = "aiohttp aiolimiter bm25s datasets math_verify matplotlib psutil pyarrow pydantic ray sglang"
-    program = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); sys.path.append('tools')"
-    program += "; import tests.support.preload, tests.gpu.test_trainer, benchmark_trainer"
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
+    program += "; import tests.support.preload, tests.gpu.test_trainer, tools.benchmarks.trainer"
     megarl(program=("-c", program))
