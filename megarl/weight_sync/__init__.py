@@ -13,7 +13,7 @@ The path of one weight, from the optimizer to a server:
    all servers. On shared GPUs, `shared_memory.py` copies it to every rank, and each gives the server on its own GPU a
    CUDA IPC handle.
 6. Meanwhile the tensors' names and shapes, or the handles, go through the `EnginePool` (`engines/pool.py`):
-   `rollout/engine_pool.py` calls `rollout/coordinator.py`, which calls the engine of each `rollout/worker.py`.
+   `rollout/engine_pool.py` calls `rollout/coordinator.py`, which calls the engine of each `rollout/engine_host.py`.
 7. `engines/sglang/engine.py` has the server load the bucket, with SGLang's `update_weights_from_distributed` or
    `update_weights_from_tensor`. `engines/local/engine.py` copies it into its own model.
 8. After the last bucket, the engines flush their KV caches and resume generation.

@@ -1,0 +1,74 @@
+"""The half of a rollout worker that holds its engine, and passes the trainer's calls on to it."""
+
+from collections.abc import Sequence
+
+import ray
+
+from megarl.core.records import GroupAddress, TensorSpec
+from megarl.engines.interface import Engine
+from megarl.envs.environment import Environment
+from megarl.planning.job import Job
+from megarl.rollout.driver_env import DriverEnv
+from megarl.rollout.engine_setup import engine_settings, make_engine
+
+
+class EngineHost:
+    """Makes engine `number` reachable over Ray. `RolloutWorker` adds the sampling."""
+
+    def __init__(self, job: Job, number: int, env: DriverEnv) -> None:
+        self._job, self._number, self._env = job, number, env
+        self._started_engine: Engine | None = None
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._started_engine, "start_engine() has not run"
+        return self._started_engine
+
+    def _make_engine(self, max_length: int, reads_text: bool, environments: Sequence[Environment]) -> None:
+        settings = engine_settings(self._job, self._number, max_length, reads_text)
+        self._started_engine = make_engine(self._job, settings, environments)
+
+    @ray.method
+    async def restart_engine(self, even_if_alive: bool) -> None:
+        """Replace the engine's server if it is lost, or in any case with `even_if_alive`."""
+        if even_if_alive or await self._engine.is_lost():
+            # The trainer pushes the weights, and model.path may be gone by now.
+            await self._engine.restart(self._job.model.without_weights(self._job.folder.model_files))
+
+    # The engine's own methods, which `Engine` documents.
+
+    @ray.method
+    async def wait_until_lost(self) -> None:
+        await self._engine.wait_until_lost()
+
+    @ray.method
+    async def join_group(self, address: GroupAddress, rank: int) -> None:
+        await self._engine.join_group(address, rank)
+
+    @ray.method
+    async def begin_update(self) -> None:
+        await self._engine.begin_update()
+
+    @ray.method
+    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
+        await self._engine.receive(group, specs, version)
+
+    @ray.method
+    async def load_handles(self, handles: list[str], version: int) -> None:
+        await self._engine.load_handles(handles, version)
+
+    @ray.method
+    async def end_update(self) -> None:
+        await self._engine.end_update()
+
+    @ray.method
+    async def release(self) -> None:
+        await self._engine.release()
+
+    @ray.method
+    async def checksums(self) -> dict[str, str]:
+        return await self._engine.checksums()
+
+    @ray.method
+    async def scramble(self) -> None:
+        await self._engine.scramble()
