@@ -1,10 +1,12 @@
 """The interface that both inference engines implement, and the settings that they start with."""
 
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.core.errors import MegarlError
 from megarl.core.records import GroupAddress, Sampling, TensorSpec
 from megarl.envs.environment import Sampler
 
@@ -22,7 +24,7 @@ class EngineSettings:
     deterministic: bool  # Honour each request's seed.
     seed: int
     log: Path
-    ports: tuple[int, int]  # SGLang's HTTP port and its NCCL port.
+    ports: tuple[int, int]  # SGLang's HTTP port, and the port at which its ranks meet.
     start_seconds: float  # The timeout for starting a server.
     server_args: dict[str, Any]  # The user's SGLang flags, which override megarl's.
     reads_text: bool = False  # Load the tokenizer, which stop strings need.
@@ -32,6 +34,16 @@ class EngineSettings:
     hang_seconds: float = 600  # A server that does not answer for this long is lost.
     gpu_bytes: int = 0  # The memory of one GPU. With 0 it is unknown, and SGLang sizes its CUDA graphs itself.
     load: int = 0  # The number of requests that a rollout is expected to have in flight on this engine.
+    ep: int = 1
+    attention_dp: int = 1
+    addresses: tuple[str, ...] = ()  # The IP address of each of the server's nodes.
+    node_rank: int = 0  # Which of those nodes these settings are for.
+    # Runs the server's processes on another node until they end, and returns why they did. Cancelling it kills them.
+    run_follower: Callable[["EngineSettings"], Coroutine[Any, Any, MegarlError]] | None = None
+
+    @property
+    def spans_nodes(self) -> bool:
+        return len(self.addresses) > 1
 
 
 class Engine(Sampler, Protocol):

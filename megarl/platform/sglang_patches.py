@@ -50,6 +50,7 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     """Patch SGLang's scheduler process, which holds the model, and then run it."""
     from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.moe import fused_moe_native
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_executor.model_runner import ModelRunner
 
@@ -62,6 +63,8 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     ModelRunner.maybe_enable_batch_invariant_mode = _do_nothing
     # It keeps the stock name, which SGLang checks for to turn off graph capture and Triton.
     register_attention_backend("torch_native")(_batched_attention)
+    # Under expert parallelism another rank's expert has the id -1, which only the compiled kernels skip.
+    fused_moe_native.moe_forward_native = _own_experts
     return run_scheduler_process(*args, **kwargs)
 
 
@@ -87,6 +90,18 @@ def _stub_kernels() -> None:
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True))
     vars(module)["__getattr__"] = lookup
     sys.modules["sgl_kernel"] = module
+
+
+def _own_experts(layer: Any, hidden: torch.Tensor, routing: Any, _config: Any) -> torch.Tensor:
+    """Return the weighted sum of this rank's SwiGLU experts, for `hidden` of shape [tokens, hidden size]."""
+    weights, ids, _logits = routing
+    output = torch.zeros_like(hidden, dtype=weights.dtype)
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        gate, up = (hidden[tokens] @ layer.w13_weight[expert].T).chunk(2, dim=-1)
+        result = (torch.nn.functional.silu(gate) * up) @ layer.w2_weight[expert].T
+        output.index_add_(0, tokens, result * weights[tokens, choices, None])
+    return output.to(hidden.dtype)
 
 
 def _batched_attention(runner: Any) -> Any:
