@@ -161,4 +161,4 @@ def _check_engine(job: Job) -> None:
     }
     if job.engine != "sglang" and (key := next(filter(sglang_only.get, sglang_only), None)):
         raise UserError(f"The value of {key} needs SGLang. Set rollout.engine=sglang, or change that value.")
-    check_server_args(rollout.server_args)
+    check_server_args(rollout.server_args, spans_nodes=job.placement.server_nodes > 1)

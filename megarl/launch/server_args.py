@@ -9,7 +9,7 @@ from functools import cache
 
 from megarl.core.errors import RunError, UserError, nearest
 from megarl.engines.sglang.environment import build_environment
-from megarl.planning.server_sizing import flag_name
+from megarl.planning.server_layout import flag_name
 
 _TENSOR_PARALLEL = ("tp", "tp_size", "tensor_parallel_size")
 # megarl sets these itself, or depends on their defaults. `config` names a file that could set any of them.
@@ -18,18 +18,23 @@ _RESERVED = (
     "admin_api_key", "dp_size", "pp_size", "enable_deterministic_inference", "json_model_override_args",
     "enable_memory_saver", "config", *_TENSOR_PARALLEL,
 )  # fmt: skip
+_RENDEZVOUS = ("node_rank", "dist_init_addr")  # With these, a server's nodes find each other.
+_FIXES = dict.fromkeys(_TENSOR_PARALLEL, "Set rollout.tp instead.") | {
+    "dp_size": "Set rollout.servers or rollout.attention_dp instead."
+}
 
 
-def check_server_args(names: Collection[str]) -> None:
+def check_server_args(names: Collection[str], spans_nodes: bool = False) -> None:
     """Raise UserError for a key of `rollout.server_args` that SGLang does not know, or that megarl reserves."""
+    reserved = (*_RESERVED, *_RENDEZVOUS) if spans_nodes else _RESERVED
     for name in names:  # This needs no parser, so it is reported at once.
-        _refuse_reserved(name, flag_name(name))
+        _refuse_reserved(name, flag_name(name), reserved)
     for name in names:
         flag, flags = flag_name(name), sglang_flags()
         # SGLang would accept an abbreviation, but megarl's own defaults are overridden only by a flag's full name.
         if flag not in flags:
             raise UserError(f"rollout.server_args.{name} is not an SGLang flag. Did you mean {nearest(flag, flags)}?")
-        _refuse_reserved(name, flags[flag])
+        _refuse_reserved(name, flags[flag], reserved)
 
 
 @cache
@@ -50,9 +55,9 @@ def sglang_flags() -> dict[str, str]:
     return flags
 
 
-def _refuse_reserved(name: str, argument: str) -> None:
-    if argument in _RESERVED:
-        fix = "Set rollout.tp instead." if argument in _TENSOR_PARALLEL else "Remove it."
+def _refuse_reserved(name: str, argument: str, reserved: Collection[str]) -> None:
+    if argument in reserved:
+        fix = _FIXES.get(argument, "Remove it.")
         raise UserError(f"rollout.server_args.{name} cannot be set, because megarl depends on its value. {fix}")
 
 

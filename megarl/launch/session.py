@@ -78,6 +78,8 @@ def _describe_job(job: Job) -> str:
         details.append(str(job.kernels))
     ranks = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(details)})"
     engines = f"{config.rollout.servers} {job.engine} engine(s)"
+    if job.placement.server_nodes > 1:
+        engines += f" of {job.placement.server_nodes} nodes each"
     if job.placement.is_shared:
         engines += " on the same devices"
     rows = engines if needs_engines(config) else describe_source(config)

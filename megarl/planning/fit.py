@@ -7,15 +7,15 @@ from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
 from megarl.planning.fp8 import check_fp8_rollout
 from megarl.planning.hardware import Machine, weight_dtype
-from megarl.planning.layout import check_tensor_parallel
 from megarl.planning.memory import GIB, host_bytes, state_bytes
+from megarl.planning.server_layout import check_server_layout
 
 _USABLE_HOST_FRACTION = 0.8
 
 
 def check_servers(config: Config, model: Architecture, machine: Machine) -> None:
     """Raise UserError unless the servers can split the model over `rollout.tp` GPUs, and run it in FP8 if asked."""
-    check_tensor_parallel("rollout.tp", config.rollout.tp, model)
+    check_server_layout(config, model, bool(machine.gpus))
     if config.fp8.rollout:
         check_fp8_rollout(config, machine, model)
 

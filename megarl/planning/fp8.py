@@ -1,16 +1,17 @@
 """Checks of block-scaled FP8 on the servers against the model, the GPU and the trainer. Imports no torch."""
 
 import os
+from functools import cache
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.block_fp8 import BLOCK, FP32_SCALES, is_in_module, projection_names, quantized_names
-from megarl.models.weight_table import weight_table
 from megarl.planning.hardware import Machine
+from megarl.planning.server_layout import server_layout
+from megarl.planning.server_weights import served_tensors
 
 _FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # SGLang holds each as one matrix.
-_ROW_PARALLEL = ("o_proj", "down_proj")  # Tensor parallelism splits their input dimension.
 
 
 def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> None:
@@ -20,21 +21,16 @@ def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> 
             "fp8.rollout needs bfloat16 on a GPU of compute capability 8.9 or 9.0, such as an H100. "
             "On later ones SGLang repacks the scales, which weight sync does not support. Set fp8.rollout=false."
         )
-    skip, tp = config.fp8.rollout_skip, config.rollout.tp
-    projections, quantized = projection_names(model), quantized_names(model, skip)
-    for module in skip or []:
-        if not any(is_in_module(name, module) for name in projections):
-            raise UserError(f"fp8.rollout_skip: no projection is in {module}. Write it as model.layers.0 or self_attn.")
-    widths = _server_shard_widths(model, tp)
-    for name in sorted(projections):
-        partner = _first_fused_with(name)
-        if (name in quantized) != (partner in quantized):
-            raise UserError(f"fp8.rollout_skip must hold both {name} and {partner}, which SGLang fuses, or neither.")
-        if name in quantized and widths[name] % BLOCK:
+    skip, layout = tuple(config.fp8.rollout_skip or ()), server_layout(config)
+    _check_skip_list(model, skip)
+    for tensor in served_tensors(model, skip):
+        if tensor.is_quantized and (width := tensor.shard_width(layout)) % BLOCK:
+            fix, module = "Lower rollout.tp", "self_attn" if tensor.is_attention else "mlp"
+            if model.experts:
+                fix += " or raise rollout." + ("attention_dp" if tensor.is_attention else "ep")
             raise UserError(
-                f"fp8.rollout: at rollout.tp={tp}, a shard of {name} is {widths[name]:g} wide, which is not a multiple "
-                f"of {BLOCK}. Lower rollout.tp, or add {'self_attn' if 'self_attn' in name else 'mlp'} to "
-                "fp8.rollout_skip."
+                f"fp8.rollout: at {layout}, a shard of {tensor.name} is {width:g} wide, which is not a multiple "
+                f"of {BLOCK}. {fix}, or add {module} to fp8.rollout_skip."
             )
 
 
@@ -71,21 +67,22 @@ def grid_mismatch(config: Config, model: Architecture) -> str | None:
     return None
 
 
+@cache
+def _check_skip_list(model: Architecture, skip: tuple[str, ...]) -> None:
+    """Raise UserError unless each entry of `fp8.rollout_skip` names projections, and whole modules of SGLang's."""
+    projections, quantized = projection_names(model), quantized_names(model, list(skip))
+    for module in skip:
+        if not any(is_in_module(name, module) for name in projections):
+            raise UserError(f"fp8.rollout_skip: no projection is in {module}. Write it as model.layers.0 or self_attn.")
+    for name in sorted(projections):
+        partner = _first_fused_with(name)
+        if (name in quantized) != (partner in quantized):
+            raise UserError(f"fp8.rollout_skip must hold both {name} and {partner}, which SGLang fuses, or neither.")
+
+
 def _first_fused_with(name: str) -> str:
     """Return the first weight of the SGLang module that holds `name`. A module is quantized whole or not at all."""
     if ".experts." in name:
         return name.partition(".experts.")[0] + ".experts.0.gate_proj.weight"
     parent, kind, _ = name.rsplit(".", 2)
     return next((f"{parent}.{group[0]}.weight" for group in _FUSED_PROJECTIONS if kind in group), name)
-
-
-def _server_shard_widths(model: Architecture, tp: int) -> dict[str, float]:
-    """Return the size of each projection's split dimension, on one of a server's `tp` GPUs."""
-    widths = {}
-    for weight in weight_table(model):
-        for name, shape in weight.hf_shapes.items():
-            if weight.layer is not None and name.endswith("_proj.weight"):
-                kind, kv_heads = name.rsplit(".", 2)[1], model.layers[weight.layer].attention.kv_heads
-                shards = min(tp, kv_heads) if kind in ("k_proj", "v_proj") else tp
-                widths[name] = shape[kind in _ROW_PARALLEL] / shards
-    return widths

@@ -53,6 +53,12 @@ def check_tensor_parallel(key: str, tp: int, model: Architecture) -> None:
         raise _invalid_size(key, tp, reason, [size for size in range(1, most_heads + 1) if fits(size)])
 
 
+def check_size(key: str, value: int, reason: str, choices: list[int]) -> None:
+    """Raise UserError unless the setting `key` has one of the values in `choices`."""
+    if value not in choices:
+        raise _invalid_size(key, value, reason, choices)
+
+
 def _invalid_size(key: str, value: int, reason: str, choices: list[int]) -> UserError:
     closest = min(choices, key=lambda choice: abs(choice - value))
     return UserError(f"{key}={value} {reason}. Valid: {', '.join(map(str, choices))}; the nearest is {closest}.")

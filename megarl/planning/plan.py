@@ -30,7 +30,8 @@ from megarl.planning.memory import (
     uneven_routing_bytes,
 )
 from megarl.planning.placement import count_ranks, place
-from megarl.planning.server_sizing import flag_name, shared_memory_fraction
+from megarl.planning.server_layout import named_flags, server_layout
+from megarl.planning.server_sizing import memory_fraction
 
 _DEFAULT_GPUS_PER_NODE = 8
 _RUNTIME_BYTES = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
@@ -146,8 +147,8 @@ class _Planner:
         quantized = quantized_names(model, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
         weights = sum(size * (1 if name in quantized else value_bytes) for name, size in sizes.items()) // tp
         cache = self.longest_row * sum(layer.attention.kv_cache_values(tp) for layer in model.layers) * value_bytes
-        flags = {flag_name(name): value for name, value in config.rollout.server_args.items()}
-        default = shared_memory_fraction(self.machine.gpu_bytes, tp, flags) if config.cluster.colocate else 0.85
+        flags = named_flags(config.rollout.server_args)
+        default = memory_fraction(self.machine.gpu_bytes, server_layout(config), flags, config.cluster.colocate)
         fraction = flags.get("mem_fraction_static", default)
         if weights + cache > fraction * self.machine.gpu_bytes:
             raise UserError(

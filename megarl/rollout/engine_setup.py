@@ -5,34 +5,41 @@ from collections.abc import Sequence
 
 from megarl.core.seeds import derive_seed
 from megarl.engines.interface import Engine, EngineSettings
-from megarl.engines.ports import free_ports
+from megarl.engines.ports import free_port_block, free_ports
 from megarl.envs.environment import Environment
 from megarl.models.block_fp8 import server_quantization
 from megarl.planning.job import Job
+from megarl.planning.server_layout import server_layout
 from megarl.planning.server_sizing import server_load
 
 
-def engine_gpus(job: Job, number: int) -> tuple[str, ...]:
-    """Return the GPUs of engine `number`, as entries of CUDA_VISIBLE_DEVICES."""
-    slot = job.placement.servers[number]
-    return job.machines[slot.node].gpus[slot.device : slot.device + job.placement.server_tp]
+def engine_gpus(job: Job, number: int, node_rank: int = 0) -> tuple[str, ...]:
+    """Return the GPUs of engine `number` on one of its nodes, as entries of CUDA_VISIBLE_DEVICES."""
+    placement, slot = job.placement, job.placement.servers[number]
+    count = placement.server_tp // placement.server_nodes
+    return job.machines[slot.node + node_rank].gpus[slot.device : slot.device + count]
 
 
 def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) -> EngineSettings:
     """Return the settings of engine `number`, with ports that are free now."""
-    rollout, fp8 = job.config.rollout, job.config.fp8
-    http_port, nccl_port = free_ports(2, lane=number)
+    rollout, fp8, layout = job.config.rollout, job.config.fp8, server_layout(job.config)
+    first, nodes = job.placement.servers[number].node, job.placement.server_nodes
+    addresses = tuple(machine.address for machine in job.machines[first : first + nodes])
+    if nodes > 1 or layout.attention_dp > 1:
+        rendezvous_port, *_, http_port = free_port_block(addresses[0], lane=number)
+    else:
+        http_port, rendezvous_port = free_ports(2, lane=number)
     return EngineSettings(
         model=job.model,
         dtype=job.dtype,
         gpus=engine_gpus(job, number),
-        threads=job.threads(math.ceil(rollout.server_count / len(job.machines)) * rollout.tp),
+        threads=job.threads(math.ceil(rollout.server_count * nodes / len(job.machines)) * rollout.tp // nodes),
         max_length=max_length,
         concurrency=job.concurrency,
         deterministic=job.deterministic,
         seed=derive_seed(job.config.run.seed, "server", number, job.state.step),
         log=job.folder.log(f"sglang-{number}"),
-        ports=(http_port, nccl_port),
+        ports=(http_port, rendezvous_port),
         start_seconds=rollout.start_minutes * 60,
         server_args=rollout.server_args,
         reads_text=reads_text,
@@ -42,6 +49,9 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
         hang_seconds=rollout.hang_minutes * 60,
         gpu_bytes=job.machines[0].gpu_bytes,
         load=server_load(job.config, len(job.placement.servers), job.concurrency, bool(job.placement.ranks)),
+        ep=layout.ep,
+        attention_dp=layout.attention_dp,
+        addresses=addresses,
     )
 
 

@@ -13,9 +13,10 @@ import pytest
 
 from megarl.core.errors import ServerLost, UserError
 from megarl.core.records import Sampling
-from megarl.engines.ports import first_ephemeral_port, free_ports
+from megarl.engines.ports import first_ephemeral_port, free_port_block, free_ports
 from megarl.engines.sglang.engine import SglangEngine
-from megarl.engines.sglang.server import ServerProcess, server_flags
+from megarl.engines.sglang.flags import server_flags
+from megarl.engines.sglang.server import ServerProcess
 from megarl.engines.sglang.temp_files import ServerTempFiles
 from tests.engines.helpers import PROMPT, settings_for, shared_memory_of
 
@@ -27,6 +28,13 @@ def test_ports_are_explicit_distinct_and_not_ephemeral(tiny, tmp_path):
     assert len(set(ports)) == 128 and taken not in ports and max(ports) < first_ephemeral_port()
     flags = server_flags(replace(settings_for(tiny(), tmp_path), ports=tuple(ports[:2])))
     assert [flags["port"], flags["nccl_port"]] == ports[:2]
+
+
+def test_blocks_of_ports_avoid_those_in_use_and_other_lanes():
+    taken = free_port_block("127.0.0.2", lane=0)[5]
+    with socket.create_server(("127.0.0.2", taken)):
+        first, second = ({port for _ in range(500) for port in free_port_block("127.0.0.2", lane)} for lane in (0, 1))
+    assert taken not in first and not first & second and max(first | second) < first_ephemeral_port()
 
 
 @pytest.mark.full

@@ -18,7 +18,7 @@ from megarl.config.load import load_config
 from megarl.engines.interface import EngineSettings
 from megarl.engines.sglang.allocator import ALLOCATOR_VARIABLES
 from megarl.engines.sglang.environment import server_environment
-from megarl.engines.sglang.server import SHARED_MEMORY_FRACTION, server_flags
+from megarl.engines.sglang.flags import SHARED_MEMORY_FRACTION, server_flags
 from megarl.launch.server_args import sglang_flags
 from megarl.planning.server_sizing import TRAINER_LEFTOVER_MIB, server_load
 from tests.support.commands import ROOT
@@ -65,7 +65,8 @@ def sglang_budget(sglang_source, monkeypatch):
         for function in (hook.handle_gpu_memory_settings, graphs.generate_decode_cuda_graph_batch_sizes):
             function.__globals__.update(
                 dict.fromkeys(("resolving_view", "resolved_view"), lambda arguments: arguments),
-                **dict.fromkeys(("use_mla_backend", "attn_dp_enabled_of"), lambda _: False),
+                use_mla_backend=lambda _: False,
+                attn_dp_enabled_of=lambda arguments: (arguments.attn_dp_size or 1) > 1,
                 **dict.fromkeys(("post_capture_kv_sizing_planned", "reserve_for_deepep_a2a_mb"), lambda _: 0),
                 copy=copy,
                 Backend=SimpleNamespace(DISABLED="disabled", BREAKABLE="breakable"),
@@ -89,12 +90,13 @@ def without(flags, *names):
 
 @pytest.mark.xdist_group("sglang flags")
 def test_every_flag_and_variable_is_one_that_sglang_knows(settings, sglang_envs, monkeypatch):
+    settings = replace(settings, tp=16, ep=16, attention_dp=4, addresses=("10.0.0.1", "10.0.0.2"))
     assert set(server_flags(replace(settings, quantization={"quant_method": "fp8"}))) <= sglang_flags().keys()
     monkeypatch.setattr(os, "environ", {"SGLANG_CACHE_DIR": "/cache"})
     variables = server_environment(settings)
     ours = [name for name in variables if name.startswith("SGLANG_") and name != "SGLANG_HOST_IP"]
     envs = sglang_envs(variables).envs
-    assert len(ours) == 5 and [name for name in ours if not hasattr(envs, name)] == []
+    assert len(ours) == 7 and [name for name in ours if not hasattr(envs, name)] == []
 
 
 def test_deep_gemm_is_not_precompiled_unless_the_user_asks(settings, sglang_envs):
@@ -178,6 +180,18 @@ def test_graphs_cover_the_load_and_memory_is_left_for_sglang_and_the_trainer(gpu
         assert batch == max(default, min(load, 512))
         left = (own_fraction - flags["mem_fraction_static"]) * size
         assert left == pytest.approx(TRAINER_LEFTOVER_MIB, abs=0.001 * size), "both are rounded to thousandths"
+
+
+@pytest.mark.parametrize(
+    ("tp", "ranks", "concurrency", "batch"), [(16, 4, 1024, 256), (64, 16, 8192, 512), (8, 2, 9, 8)]
+)
+def test_graphs_and_memory_are_sized_for_one_attention_rank(tp, ranks, concurrency, batch, settings, sglang_budget):
+    size = GPU_MIB["H100"]
+    flags = server_flags(replace(settings, tp=tp, attention_dp=ranks, load=concurrency, concurrency=concurrency))
+    largest, own_fraction = sglang_budget(without(flags, "mem_fraction_static"), size)
+    assert largest == batch and flags["max_running_requests"] // ranks * ranks >= concurrency
+    left = (own_fraction - flags["mem_fraction_static"]) * size
+    assert left == pytest.approx(TRAINER_LEFTOVER_MIB, abs=0.001 * size)
 
 
 def test_the_users_flags_win_and_are_budgeted_for(settings, sglang_budget):

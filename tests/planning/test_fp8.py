@@ -90,3 +90,9 @@ def test_the_sender_quantizes_exactly_the_weights_that_sglang_expects(model, ski
 def test_unaligned_shards_and_half_skipped_layers_are_refused(settings, message, configure):
     with pytest.raises(UserError, match=message):
         check_fp8_rollout(configure(f"fp8.rollout=true {settings}"), H100, MODEL)
+
+
+def test_whole_experts_keep_their_blocks_on_a_wide_server(configure):
+    with pytest.raises(UserError, match=r"experts.0.down_proj.weight is 64 wide.*raise rollout.ep"):
+        check_fp8_rollout(configure("fp8.rollout=true rollout.tp=8 rollout.ep=2"), H100, MOE)
+    check_fp8_rollout(configure("fp8.rollout=true rollout.tp=8 rollout.ep=4"), H100, MOE)

@@ -98,7 +98,22 @@ class RolloutConfig:
         at_least=1,
     )
     tp: int = setting(
-        1, "Split each SGLang server over this many GPUs of one node, with tensor parallelism.", at_least=1
+        1,
+        "Split each SGLang server over this many GPUs, with tensor parallelism. With a multiple of a node's GPUs, a "
+        "server spans that many nodes.",
+        at_least=1,
+    )
+    ep: int = setting(
+        1,
+        "Deal each server's experts out to this many groups of its GPUs, with expert parallelism. It must divide "
+        "`rollout.tp` and the number of experts.",
+        at_least=1,
+    )
+    attention_dp: int = setting(
+        1,
+        "Divide each server's GPUs into this many attention ranks, each with its own requests and KV cache. It must "
+        "divide `rollout.tp`, and needs a model with experts.",
+        at_least=1,
     )
     push: Literal["auto", "broadcast", "shared_memory"] = setting(
         "auto",

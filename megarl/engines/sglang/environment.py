@@ -21,6 +21,11 @@ def server_environment(settings: EngineSettings) -> dict[str, str]:
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     }
     variables.pop("SGLANG_FP8_IGNORED_LAYERS", None)  # The server would skip layers that the push quantizes.
+    if settings.spans_nodes:
+        own_address = settings.addresses[settings.node_rank]
+        variables |= dict.fromkeys(("SGLANG_HOST_IP", "SGLANG_ZMQ_SOURCE_IP"), own_address)
+        # The attention ranks' sockets unpickle what they receive, so they admit only this server's nodes.
+        variables["SGLANG_ZMQ_ALLOWED_PEERS"] = ",".join(settings.addresses)
     if settings.is_shared:
         remove_expandable_segments(variables)
     return variables

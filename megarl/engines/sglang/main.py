@@ -7,13 +7,18 @@ MEGARL_SERVER_FOLDER.
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from megarl.core.redaction import HIDDEN
 from megarl.engines.sglang.temp_files import FOLDER_VARIABLE, ServerTempFiles
+
+_INIT_METHOD = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def main(family: str, flags: list[str]) -> None:
@@ -23,8 +28,6 @@ def main(family: str, flags: list[str]) -> None:
     folder = Path(os.environ[FOLDER_VARIABLE])
     temp_files = ServerTempFiles(os.getpid(), folder)
     threading.Thread(target=_exit_with_parent, args=(temp_files,), daemon=True).start()
-    # The default rendezvous listens on every interface, whatever --host says.
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     options: dict[str, Any] = {}
     try:
         if not os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -37,10 +40,30 @@ def main(family: str, flags: list[str]) -> None:
         from sglang.srt.server_args import prepare_server_args
 
         arguments = prepare_server_args([*flags, "--api-key", key, "--admin-api-key", key])
-        arguments.resolve_once()
-        launch_server(arguments, **options)
+        with _rendezvous(arguments, folder):
+            arguments.resolve_once()
+            launch_server(arguments, **options)
     finally:
         temp_files.remove()
+
+
+@contextmanager
+def _rendezvous(arguments: Any, folder: Path) -> Iterator[None]:
+    """Give the server's ranks a place to meet within the block. Their own would listen on every interface."""
+    if arguments.nnodes == 1:
+        os.environ[_INIT_METHOD] = f"file://{folder}/store"
+        yield
+        return
+    from torch.distributed import TCPStore
+
+    host, port = arguments.dist_init_addr.rsplit(":", 1)
+    os.environ[_INIT_METHOD] = f"tcp://{host}:{port}"
+    # With these variables rank 0 joins the store like any other rank, as it does under torchrun.
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR=host, MASTER_PORT=port)
+    if arguments.node_rank == 0:
+        listener = socket.create_server((host, int(port)))
+        _store = TCPStore(host, int(port), is_master=True, master_listen_fd=listener.detach())
+    yield
 
 
 def _hide_in_logs(key: str) -> None:

@@ -1,0 +1,87 @@
+"""The command-line flags of an SGLang server."""
+
+import json
+from typing import Any
+
+from megarl.core.system.network import LOOPBACK
+from megarl.engines.interface import EngineSettings
+from megarl.planning.server_layout import ServerLayout, named_flags
+from megarl.planning.server_sizing import decode_graph_batch, max_running_requests, memory_fraction
+
+# SGLang reserves a few positions of its context length. No request goes beyond the model's real context.
+_CONTEXT_MARGIN = 8
+SHARED_MEMORY_FRACTION = 0.78  # For a GPU of unknown size. `memory_fraction` gives about this for 80 GB.
+
+
+def server_flags(settings: EngineSettings) -> dict[str, Any]:
+    """Return the server's flags by name. The user's `rollout.server_args` override megarl's."""
+    context, user_flags = settings.max_length + _CONTEXT_MARGIN, named_flags(settings.server_args)
+    layout = ServerLayout(settings.tp, settings.ep, settings.attention_dp)
+    flags: dict[str, Any] = {
+        "model_path": settings.model.path,
+        "load_format": "dummy" if settings.model.is_megatron or settings.quantization else "auto",
+        "host": LOOPBACK,
+        "port": settings.ports[0],
+        "nccl_port": settings.ports[1],
+        "dtype": settings.dtype,
+        "context_length": context,
+        "max_running_requests": max_running_requests(layout, settings.concurrency),
+        "random_seed": settings.seed % 2**31,
+        "enable_deterministic_inference": settings.deterministic,  # Without it, seeds are silently ignored.
+        "skip_tokenizer_init": not settings.reads_text,
+        "skip_server_warmup": True,
+        "log_level_http": "warning",
+        **_parallel_flags(settings, user_flags),
+    }
+    if settings.quantization:
+        flags |= {"quantization": "fp8", "json_model_override_args": {"quantization_config": settings.quantization}}
+    if settings.gpus:
+        flags |= _gpu_flags(settings, layout, user_flags)
+    else:
+        flags |= {
+            "device": "cpu",
+            "attention_backend": "torch_native",
+            "disable_overlap_schedule": True,
+            "sleep_on_idle": True,
+            "max_total_tokens": max(16384, 2 * context),
+        }
+    return flags | user_flags
+
+
+def command_line(flags: dict[str, Any]) -> list[str]:
+    """Return the flags as command-line arguments. None and False give none."""
+    arguments = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            arguments.append(f"--{name.replace('_', '-')}")
+            arguments += (json.dumps(item) if isinstance(item, dict) else str(item) for item in values)
+    return arguments
+
+
+def _parallel_flags(settings: EngineSettings, user_flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that split the server over its GPUs and its nodes."""
+    flags: dict[str, Any] = {"tp_size": settings.tp}
+    if settings.ep > 1:
+        flags["ep_size"] = settings.ep
+    if settings.attention_dp > 1:
+        flags["attn_dp_size"] = settings.attention_dp
+        # Otherwise every GPU gathers the logits of all attention ranks. The user's flag would be another remedy.
+        flags["enable_dp_lm_head"] = not user_flags.get("enable_tp_lm_head_all_to_all")
+        flags["dist_init_addr"] = f"{LOOPBACK}:{settings.ports[1]}"  # Its sockets take the ports that follow.
+    if settings.spans_nodes:
+        flags |= {"nnodes": len(settings.addresses), "node_rank": settings.node_rank}
+        flags["dist_init_addr"] = f"{settings.addresses[0]}:{settings.ports[1]}"
+    return flags
+
+
+def _gpu_flags(settings: EngineSettings, layout: ServerLayout, user_flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that size the CUDA graphs and, on a shared GPU, leave memory for the trainer."""
+    flags: dict[str, Any] = {}
+    if size := settings.gpu_bytes:
+        batch = decode_graph_batch(size, layout, settings.load, settings.concurrency, user_flags)
+        flags["cuda_graph_max_bs_decode"] = batch
+    if settings.is_shared:
+        fraction = memory_fraction(size, layout, flags | user_flags, is_shared=True) if size else SHARED_MEMORY_FRACTION
+        flags |= {"enable_memory_saver": True, "mem_fraction_static": fraction}
+    return flags
