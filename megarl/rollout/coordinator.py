@@ -34,7 +34,7 @@ def start_coordinator(job: Job, nodes: Sequence[Any], name: str | None = None) -
     """Start a worker for each engine, and the coordinator. `nodes` has Ray's scheduling strategy for each machine."""
     env = DriverEnv.here()
     workers = [
-        start_actor(RolloutWorker, {"num_cpus": 0, "scheduling_strategy": nodes[slot.node]}, job, number, env)
+        start_actor(RolloutWorker, {"num_cpus": 0, "scheduling_strategy": nodes[slot.node]}, job, number, env, nodes)
         for number, slot in enumerate(job.placement.servers)
     ]
     options = {"name": name, "num_cpus": 0, "max_concurrency": _MAX_CONCURRENT_CALLS, "scheduling_strategy": nodes[0]}

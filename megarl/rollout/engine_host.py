@@ -1,6 +1,9 @@
 """The half of a rollout worker that holds its engine, and passes the trainer's calls on to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import ray
 
@@ -10,13 +13,15 @@ from megarl.envs.environment import Environment
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
 from megarl.rollout.engine_setup import engine_settings, make_engine
+from megarl.rollout.follower_host import run_remote_follower
 
 
 class EngineHost:
     """Makes engine `number` reachable over Ray. `RolloutWorker` adds the sampling."""
 
-    def __init__(self, job: Job, number: int, env: DriverEnv) -> None:
+    def __init__(self, job: Job, number: int, env: DriverEnv, nodes: Sequence[Any]) -> None:
         self._job, self._number, self._env = job, number, env
+        self._run_follower = partial(run_remote_follower, job, number, env, nodes)
         self._started_engine: Engine | None = None
 
     @property
@@ -26,7 +31,7 @@ class EngineHost:
 
     def _make_engine(self, max_length: int, reads_text: bool, environments: Sequence[Environment]) -> None:
         settings = engine_settings(self._job, self._number, max_length, reads_text)
-        self._started_engine = make_engine(self._job, settings, environments)
+        self._started_engine = make_engine(self._job, replace(settings, run_follower=self._run_follower), environments)
 
     @ray.method
     async def restart_engine(self, even_if_alive: bool) -> None:

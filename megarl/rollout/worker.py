@@ -1,6 +1,7 @@
 """The Ray actor beside each engine. It plays the episodes of the prompts that it is sent."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -30,8 +31,8 @@ class RolloutWorker(EngineHost):
     Call `load_tasks` first, and then `start_engine`.
     """
 
-    def __init__(self, job: Job, number: int, env: DriverEnv) -> None:
-        super().__init__(job, number, env)
+    def __init__(self, job: Job, number: int, env: DriverEnv, nodes: Sequence[Any] = ()) -> None:
+        super().__init__(job, number, env, nodes)
         machine = job.machines[job.placement.servers[number].node]
         env.enter(job.folder.log(f"worker-{number}"), machine.address, engine_gpus(job, number))
         ignore_stop_signals()

@@ -11,6 +11,7 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings, stop_window
+from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.client import ServerClient
 
 
@@ -20,6 +21,7 @@ class SglangEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, self._slots = settings, asyncio.Semaphore(settings.concurrency)
         self._has_weights, self._is_released = asyncio.Event(), False
+        self._attention_ranks = AttentionRanks(settings.attention_dp)
         self.server: ServerClient | None = None
 
     async def start(self) -> None:
@@ -47,7 +49,7 @@ class SglangEngine:
 
     async def prefill(self, prompt_ids: Ints) -> None:
         """Put the prompt in the prefix cache. Samples that arrived together would otherwise each prefill it."""
-        await self._generate(input_ids=prompt_ids.tolist(), sampling_params={"max_new_tokens": 0})
+        await self._generate(prompt_ids.tolist(), starts_group=True, sampling_params={"max_new_tokens": 0})
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         ids: list[int] = []
@@ -58,7 +60,7 @@ class SglangEngine:
         while not has_stopped and len(ids) < sampling.max_new_tokens:
             parameters = _parameters(sampling, seed) | {"max_new_tokens": sampling.max_new_tokens - len(ids)}
             context = prompt_ids.tolist() + ids
-            reply = await self._generate(input_ids=context, sampling_params=parameters, return_logprob=True)
+            reply = await self._generate(context, sampling_params=parameters, return_logprob=True)
             meta = reply["meta_info"]
             ids += reply["output_ids"]
             logprobs += [logprob for logprob, *_ in meta["output_token_logprobs"]]
@@ -136,15 +138,15 @@ class SglangEngine:
         options = {"load_format": "flattened_bucket", "weight_version": str(version), "flush_cache": False}
         await self.post(f"update_weights_from_{source}", **body, **options)
 
-    async def _generate(self, **body: Any) -> Any:
+    async def _generate(self, input_ids: list[int], starts_group: bool = False, **body: Any) -> Any:
         """Call /generate. If the server is lost, wait until its replacement has weights, and call again."""
         async with self._slots:
             while True:
                 await self._has_weights.wait()
                 server = self.server
                 assert server
-                with contextlib.suppress(ServerLost):
-                    reply = await server.post("generate", **body)
+                with contextlib.suppress(ServerLost), self._attention_ranks.route(input_ids, starts_group) as rank:
+                    reply = await server.post("generate", input_ids=input_ids, routed_dp_rank=rank, **body)
                     if (finish := reply["meta_info"]["finish_reason"])["type"] != "abort":
                         return reply
                     await server.mark_lost(f"broke off a response ({finish})")
