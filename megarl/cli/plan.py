@@ -29,7 +29,7 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Estimate a config's memory, and list the layouts that fit.
+    """Estimate a config's memory, and list the layouts and servers that fit.
 
     It needs no GPU, and does not download the model's weights.
     """
@@ -62,9 +62,35 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines.append(f"{settings(result['layout'])} {'fits' if result['fits'] else 'does not fit'}. GiB on a GPU:")
         lines += [f"  {name:<8}{sum(p.values()) / GIB:6.1f}  {sizes(p)}" for name, p in result["memory"].items()]
         lines.append(f"GiB of host memory on a node: {sizes(result['host_memory'])}")
+    lines += _describe_servers(result)
+    if not result["layouts"] and result["server_layouts"] and not (result["servers"] or {}).get("fits"):
+        return [*lines, "\nPlan again with such servers, to see the trainer's layouts."]
     if not result["layouts"]:
         return [*lines, "\nNo layout fits. Add GPUs, set train.recompute=full, or lower the lengths."]
     lines.append(f"\n{len(result['layouts'])} layouts fit. The first is recommended:")
     return lines + [
         f"  {settings(found)}  {found['peak_bytes'] / GIB:.1f} GiB" for found in result["layouts"][:_SHOWN_LAYOUTS]
     ]
+
+
+def _describe_servers(result: dict[str, Any]) -> list[str]:
+    """Return the lines about the config's servers, and about those that fit if the recommended ones differ."""
+
+    def settings(servers: dict[str, int]) -> str:
+        sizes = [f"rollout.{name}={servers[name]}" for name in ("ep", "attention_dp") if servers[name] > 1]
+        return " ".join([f"rollout.tp={servers['tp']}", *sizes])
+
+    def cache(servers: dict[str, int]) -> str:
+        return f"{servers['cache_tokens']:,} tokens, or {servers['cache_rows']:,} longest rows"
+
+    lines, own, options = [], result["servers"], result["server_layouts"]
+    if own and own["fits"]:
+        lines += [
+            f"\n{own['count']} server(s) of {settings(own)}, each on {own['nodes']} node(s):",
+            f"  GiB on a GPU: weights {own['weight_bytes'] / GIB:.1f}, KV cache {own['cache_bytes'] / GIB:.1f}",
+            f"  A server caches {cache(own)}. A rollout sends it {own['load_rows']:,} at once",
+        ]
+    if options and own != options[0]:
+        lines.append("\nThese servers fit. The first is recommended:")
+        lines += [f"  {settings(each)}  {each['count']} server(s), each caching {cache(each)}" for each in options]
+    return lines

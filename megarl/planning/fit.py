@@ -8,12 +8,27 @@ from megarl.models.layout import Layout
 from megarl.planning.fp8 import check_fp8_rollout
 from megarl.planning.hardware import Machine, weight_dtype
 from megarl.planning.memory import GIB, host_bytes, state_bytes
-from megarl.planning.server_layout import check_server_layout
+from megarl.planning.server_layout import check_server_layout, named_flags, server_layout
+from megarl.planning.server_weights import server_weight_bytes
 
 _USABLE_HOST_FRACTION = 0.8
+_OFFLOADING_FLAGS = ("cpu_offload_gb", "offload_group_size", "kt_weight_path")  # SGLang then keeps weights on the host.
 
 
 def check_servers(config: Config, model: Architecture, machine: Machine) -> None:
+    """Raise UserError unless the servers can split the model as asked, and a GPU can hold its part of the weights."""
+    check_server_split(config, model, machine)
+    if not machine.gpus or named_flags(config.rollout.server_args).keys() & _OFFLOADING_FLAGS:
+        return
+    layout = server_layout(config)
+    if (size := server_weight_bytes(config, model, layout)) > machine.gpu_bytes:
+        raise UserError(
+            f"At {layout}, a server's weights take {size / GIB:.0f} GiB of a GPU that has "
+            f"{machine.gpu_bytes / GIB:.0f}. `megarl plan` lists the servers that fit."
+        )
+
+
+def check_server_split(config: Config, model: Architecture, machine: Machine) -> None:
     """Raise UserError unless the servers can split the model over `rollout.tp` GPUs, and run it in FP8 if asked."""
     check_server_layout(config, model, bool(machine.gpus))
     if config.fp8.rollout:

@@ -1,25 +1,23 @@
 """`megarl plan`: what a config needs on given GPUs, from the model's config.json alone."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config, ParallelConfig
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
-from megarl.models.block_fp8 import quantized_names
-from megarl.models.weight_table import count_parameters, hf_shapes
+from megarl.models.layout import Layout
+from megarl.models.weight_table import count_parameters
 from megarl.planning.batch_shapes import longest_row
-from megarl.planning.fit import check_servers
 from megarl.planning.flops import GPUS
-from megarl.planning.hardware import Machine, choose_kernels, weight_dtype
+from megarl.planning.hardware import Machine, choose_kernels
 from megarl.planning.layout import plan_layout
 from megarl.planning.memory import (
-    DTYPE_BYTES,
     GIB,
     Bytes,
     host_bytes,
@@ -29,9 +27,10 @@ from megarl.planning.memory import (
     trainer_bytes,
     uneven_routing_bytes,
 )
-from megarl.planning.placement import count_ranks, place
-from megarl.planning.server_layout import named_flags, server_layout
-from megarl.planning.server_sizing import memory_fraction
+from megarl.planning.placement import Placement, count_ranks, place
+from megarl.planning.scoring_models import scoring_model_specs
+from megarl.planning.server_layout import divisors
+from megarl.planning.server_plan import ServerPlan, fitting_servers, plan_servers
 
 _DEFAULT_GPUS_PER_NODE = 8
 _RUNTIME_BYTES = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
@@ -61,58 +60,92 @@ def planned_machine(gpu: str, gpus_per_node: int) -> Machine:
 
 
 def plan(config: Config, model: Architecture, gpu: str, gpus_per_node: int) -> dict[str, Any]:
-    """Return what `megarl plan --json` prints: the memory of the config's layout, and all layouts that fit."""
+    """Return what `megarl plan --json` prints: the memory of the config's layout and servers, and all that fit."""
     machine = planned_machine(gpu, gpus_per_node)
-    planner, fitting = _Planner(config, model, machine), []
+    servers, fitting = None, []
+    options = fitting_servers(config, model, machine) if needs_engines(config) else []
     try:
+        if needs_engines(config):
+            servers = plan_servers(config, model, machine)
+            _check_room_for_a_row(servers)
+        planner = _Planner(config, model, machine, servers)
+        fitting = planner.fitting_layouts()
         configured = planner.assess(config.parallel)
     except UserError as error:
         configured = {"fits": False, "problem": str(error)}
-    ranks = count_ranks(config, gpus_per_node) or 1
-    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    for tp, pp, cp, ep in product(
-        [n for n in sizes if n <= gpus_per_node], sizes, sizes, sizes if model.experts else [1]
-    ):
-        with contextlib.suppress(UserError):
-            if ranks % (tp * pp * cp) == 0 and (found := planner.assess(ParallelConfig(tp, pp, cp, ep)))["fits"]:
-                fitting.append(found["layout"] | {"peak_bytes": found["peak_bytes"]})
-    # Least communication first: experts within a node, then few ranks in a replica, then TP before PP before CP.
-    fitting.sort(key=lambda f: (f["ep"] > gpus_per_node, f["tp"] * f["pp"] * f["cp"], f["cp"], f["pp"], f["ep"]))
     return {
         "parameters": count_parameters(model),
         "gpu": gpu,
         "gpus": gpus_per_node * config.cluster.nodes,
         "gpu_bytes": machine.gpu_bytes,
-        "longest_row": planner.longest_row,
+        "longest_row": longest_row(config, model),
         **configured,
         "layouts": fitting,
         "advised": fitting[0] if fitting else None,
+        "servers": servers and servers.to_json(),
+        "server_layouts": [option.to_json() for option in options],
+        "advised_servers": options[0].to_json() if options else None,
     }
+
+
+def _check_room_for_a_row(servers: ServerPlan) -> None:
+    if not servers.fits:
+        raise UserError(
+            f"A server needs {(servers.weight_bytes + servers.row_bytes) / GIB:.0f} GiB on each GPU for its weights "
+            "and one row's KV cache. Raise rollout.tp."
+        )
 
 
 @dataclass(frozen=True)
 class _Planner:
-    """Estimates the memory of one config and model under different layouts."""
+    """Estimates the memory of one config and model under different layouts of the trainer."""
 
     config: Config
     model: Architecture
     machine: Machine
-
-    @property
-    def longest_row(self) -> int:
-        return longest_row(self.config, self.model)
+    servers: ServerPlan | None
 
     def assess(self, parallel: ParallelConfig) -> dict[str, Any]:
         """Return a layout's memory by phase and whether it fits. Raise UserError if the layout cannot run at all."""
-        config, gpus = replace(self.config, parallel=parallel), len(self.machine.gpus)
-        layout = plan_layout(parallel, self.model, count_ranks(config, gpus), True, config.fp8.recipe)
+        (config, layout), model, placement = self._with(parallel), self.model, self._placement
+        phases, host = self._phases(config, layout), host_bytes(config, model, layout, placement.is_shared)
+        return {
+            "layout": _sizes(layout),
+            "memory": phases,
+            "host_memory": {name: size * placement.max_ranks_per_node() for name, size in host.items()},
+            "trainer_bytes": peak_trainer_bytes(config, model, layout, longest_row(config, model), placement),
+            "peak_bytes": _peak(phases),
+            "fits": _peak(phases) <= self._usable_bytes,
+        }
+
+    def fitting_layouts(self) -> list[dict[str, int]]:
+        """Return the sizes and the peak of each layout that fits, with those that communicate least first."""
+        node, sizes, found = len(self.machine.gpus), divisors(self._ranks), []
+        within_node, expert_sizes = [n for n in sizes if n <= node], sizes if self.model.experts else [1]
+        for tp, pp, cp, ep in product(within_node, sizes, sizes, expert_sizes):
+            with contextlib.suppress(UserError):
+                if self._ranks % (tp * pp * cp) == 0:
+                    config, layout = self._with(ParallelConfig(tp, pp, cp, ep))
+                    if (peak := _peak(self._phases(config, layout))) <= self._usable_bytes:
+                        found.append(_sizes(layout) | {"peak_bytes": peak})
+        # Experts within a node come first, then few ranks in a replica, then TP before PP before CP.
+        return sorted(found, key=lambda f: (f["ep"] > node, f["tp"] * f["pp"] * f["cp"], f["cp"], f["pp"], f["ep"]))
+
+    def _with(self, parallel: ParallelConfig) -> tuple[Config, Layout]:
+        """Return the config with these sizes, and its layout. Raise UserError if it cannot run."""
+        config = replace(self.config, parallel=parallel)
+        layout = plan_layout(parallel, self.model, self._ranks, True, config.fp8.recipe)
         choose_kernels(config, self.machine, self.model)
-        placement = place(config, gpus, layout.ranks, spread=False)
-        model, row, is_shared = self.model, self.longest_row, placement.is_shared
+        return config, layout
+
+    def _phases(self, config: Config, layout: Layout) -> dict[str, Bytes]:
+        """Return the memory of each phase of a run, on the pipeline stage that needs the most in it."""
+        model, row, is_shared = self.model, longest_row(config, self.model), self._placement.is_shared
         runtime = {"runtime_estimate": _RUNTIME_BYTES * (1 + is_shared)}
+        stages = _distinct_stages(config, model, layout)
 
         def worst_stage(parts: Callable[[int], Bytes]) -> Bytes:
-            return max(map(parts, range(layout.pp)), key=lambda stage: sum(stage.values())) | runtime
+            return max(map(parts, stages), key=lambda stage: sum(stage.values())) | runtime
 
         def update(stage: int) -> Bytes:
             parts = trainer_bytes(config, model, layout, stage, row)
@@ -121,38 +154,43 @@ class _Planner:
             return parts
 
         phases = {"loading": worst_stage(partial(loading_bytes, config, model, layout)), "update": worst_stage(update)}
-        if placement.servers:
-            server = self._server
-            phases["rollout"] = server | runtime
+        if servers := self.servers:
+            weights = {"server_weights": servers.weight_bytes}
+            phases["rollout"] = weights | {"cache_of_one_row": servers.row_bytes} | runtime
             phases["push"] = worst_stage(lambda stage: push_bytes(config, model, layout, stage, row, is_shared))
-            if is_shared:
-                phases["push"]["server_weights"] = server["server_weights"]
-        peak = max(sum(parts.values()) for parts in phases.values())
-        host = host_bytes(config, model, layout, is_shared)
-        return {
-            "layout": {name: getattr(layout, name) for name in ("tp", "pp", "cp", "ep", "dp")},
-            "memory": phases,
-            "host_memory": {name: size * placement.max_ranks_per_node() for name, size in host.items()},
-            "trainer_bytes": peak_trainer_bytes(config, model, layout, row, placement),
-            "peak_bytes": peak,
-            "fits": peak <= _USABLE_FRACTION * self.machine.gpu_bytes,
-        }
+            phases["push"] |= weights if is_shared else {}
+        return phases
+
+    @property
+    def _ranks(self) -> int:
+        return count_ranks(self.config, len(self.machine.gpus)) or 1
 
     @cached_property
-    def _server(self) -> Bytes:
-        """The least memory of a server on each of its GPUs. It does not depend on the trainer's layout."""
-        config, model, value_bytes = self.config, self.model, DTYPE_BYTES[weight_dtype(self.config, True)]
-        check_servers(config, model, self.machine)
-        tp, sizes = config.rollout.tp, {name: math.prod(shape) for name, shape in hf_shapes(model).items()}
-        quantized = quantized_names(model, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
-        weights = sum(size * (1 if name in quantized else value_bytes) for name, size in sizes.items()) // tp
-        cache = self.longest_row * sum(layer.attention.kv_cache_values(tp) for layer in model.layers) * value_bytes
-        flags = named_flags(config.rollout.server_args)
-        default = memory_fraction(self.machine.gpu_bytes, server_layout(config), flags, config.cluster.colocate)
-        fraction = flags.get("mem_fraction_static", default)
-        if weights + cache > fraction * self.machine.gpu_bytes:
-            raise UserError(
-                f"A server needs {(weights + cache) / GIB:.0f} GiB on each GPU for its weights and one row's KV cache. "
-                "Raise rollout.tp."
-            )
-        return {"server_weights": weights, "cache_of_one_row": cache}
+    def _placement(self) -> Placement:
+        """Every layout has the same number of ranks, and so the same placement."""
+        return place(self.config, len(self.machine.gpus), self._ranks, spread=False)
+
+    @property
+    def _usable_bytes(self) -> float:
+        return _USABLE_FRACTION * self.machine.gpu_bytes
+
+
+def _distinct_stages(config: Config, model: Architecture, layout: Layout) -> list[int]:
+    """Return the pipeline stages that can need the most memory.
+
+    Of the middle stages with the same layers, the first has the most micro-batches in flight.
+    """
+    frozen = [(spec.architecture, spec.layout) for spec in scoring_model_specs(config, model, layout)]
+    kinds = []
+    for stage in range(layout.pp):
+        layers = [each.layers[chunk] for each, own in [(model, layout), *frozen] for chunk in own.chunk_layers(stage)]
+        kinds.append((stage == 0, stage == layout.pp - 1, layers))
+    return sorted({kinds.index(kind) for kind in kinds})
+
+
+def _sizes(layout: Layout) -> dict[str, int]:
+    return {name: getattr(layout, name) for name in ("tp", "pp", "cp", "ep", "dp")}
+
+
+def _peak(phases: dict[str, Bytes]) -> int:
+    return max(sum(parts.values()) for parts in phases.values())

@@ -64,12 +64,15 @@ def test_published_values(name):
 
 def shrink(name, tiny):
     """FP8 needs a GPU, so those recipes run without it."""
-    shrunk = [f"model.path={tiny('qwen3_moe' if 'a3b' in name else 'llama')}", "data.max_prompt_tokens=null"]
+    shrunk = [f"model.path={tiny('qwen3_moe' if name.startswith('grpo_qwen3') else 'llama')}"]
+    shrunk += ["data.max_prompt_tokens=null", "parallel.cp=1", "rollout.ep=1", "rollout.attention_dp=1"]
     shrunk += ["parallel.tp=1", "parallel.pp=1", "parallel.ep=1", "rollout.tp=1", "cluster.nodes=1", "run.epochs=null"]
     return [*shrunk, "cluster.gpus_per_node=0", "checkpoint.final=false", "fp8.recipe=null", "fp8.rollout=false"]
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, *FP8, "grpo_qwen3_30b_a3b", "acpo_cpu", "rise_cpu"])
+@pytest.mark.parametrize(
+    "name", [*PUBLISHED, *FP8, "grpo_qwen3_30b_a3b", "grpo_qwen3_235b_a22b_async", "acpo_cpu", "rise_cpu"]
+)
 def test_each_recipe_trains_a_tiny_model_on_saved_rollouts(name, tiny, tmp_path):
     rows = [row | {"logprobs": [-5.5] * len(row["output_ids"])} for row in STEPS[0]]
     shrunk = [*shrink(name, tiny), f"rollout.replay={write_rollouts(tmp_path / 'saved', [rows])}", "data.eval=null"]

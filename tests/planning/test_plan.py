@@ -11,6 +11,7 @@ from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
 from megarl.launch.preflight import prepare_job
 from megarl.planning.memory import state_bytes
+from tests.planning.shapes import MOE
 from tests.support.commands import ROOT, megarl
 from tests.support.equality import replay_config
 from tests.support.ranks import run_ranks
@@ -24,6 +25,12 @@ WITHOUT_TORCH = ("-c", "import sys; sys.modules.update(torch=None); from megarl.
 def published_gpus(recipe):
     """Return the GPUs on each node that a recipe is meant for."""
     return 2 if recipe.startswith("deep") else 4 if "policy" in recipe else 8
+
+
+def published_model(sample_data, config):
+    """Return the architecture of a recipe's model, from its published config.json."""
+    (folder,) = sample_data.glob(f"*models/{config.model.path.split('/')[1]}")
+    return open_architecture(str(folder), "")
 
 
 def plan(recipe, *arguments):
@@ -51,8 +58,7 @@ def test_the_planner_says_that_every_gpu_recipe_fits_its_h100s(recipe, sample_da
 
     monkeypatch.setenv("JUDGE_URL", "http://judge/")
     config = load_any_config(ROOT / f"conf/{recipe}.yaml", [])
-    model = open_architecture(str(sample_data / "models" / config.model.path.split("/")[1]), "")
-    result = plan(config, model, "H100", published_gpus(recipe))
+    result = plan(config, published_model(sample_data, config), "H100", published_gpus(recipe))
     assert result["fits"] and result["advised"], result.get("problem") or result["memory"]
     assert result["trainer_bytes"] < result["peak_bytes"] < result["gpu_bytes"]
 
@@ -71,6 +77,16 @@ def test_uneven_routing_is_an_allowance_of_its_own(sample_data):
     update = result["memory"]["update"]
     assert update.pop("uneven_routing_estimate") > 0 and update.pop("runtime_estimate") > 0
     assert sum(update.values()) == result["trainer_bytes"]
+
+
+@pytest.mark.parametrize("settings", ["parallel.pp=8", "parallel.pp=4 parallel.vpp=2 algorithm.kl_coef=0.1"])
+def test_skipping_equal_pipeline_stages_changes_no_figure(settings, configure, monkeypatch):
+    from megarl.planning import plan
+
+    config = configure(f"{settings} data.max_prompt_tokens=512")
+    skipping = plan.plan(config, MOE, "H100", 8)
+    monkeypatch.setattr(plan, "_distinct_stages", lambda config, model, layout: range(layout.pp))
+    assert skipping["fits"] and skipping == plan.plan(config, MOE, "H100", 8)
 
 
 def allocated_and_planned(config):

@@ -14,14 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from megarl.checkpoint.model_folder import open_architecture
 from megarl.config.load import load_any_config
 from megarl.core.errors import RunError
 from megarl.models.families import read_architecture
 from megarl.planning.hardware import head_chunk
 from megarl.planning.plan import plan, spread_gpus
 from megarl.trainer.head import Head
-from tests.planning.test_plan import GPU_RECIPES, published_gpus
+from tests.planning.test_plan import GPU_RECIPES, published_gpus, published_model
 from tests.support.commands import ROOT
 from tools.rehearsal.fake_gpu import DEVICE, FakeGpu
 from tools.rehearsal.report import rehearse
@@ -121,7 +120,7 @@ def test_a_mistake_exits_2_with_a_short_message(arguments, message, tmp_path):
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
 def test_every_gpu_recipe_is_within_its_plan(recipe, process, sample_data):
     config = load_any_config(ROOT / f"conf/{recipe}.yaml", ["reward.name=math"])
-    model = open_architecture(str(sample_data / "models" / config.model.path.split("/")[1]), "")
+    model = published_model(sample_data, config)
     assert_within_the_plan(process.submit(rehearse, config, model, published_gpus(recipe)).result())
 
 
