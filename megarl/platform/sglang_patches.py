@@ -118,6 +118,10 @@ def _batched_attention(runner: Any) -> Any:
                 self.slots = (slots * is_live).flatten()  # Padding reads the reserved slot 0.
                 self.mask = is_live[:, None, None, :]
 
+        def get_cpu_graph_seq_len_fill_value(self) -> int:
+            """Return the length of the rows that pad an attention rank's batch. The stock backend has none."""
+            return 1
+
         def _run_sdpa_forward_decode(
             self, query: Any, output: Any, keys: Any, values: Any, *_: Any, scaling: float, **__: Any
         ) -> Any:
