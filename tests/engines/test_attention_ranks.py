@@ -51,13 +51,10 @@ def test_only_the_prompts_that_were_not_used_for_longest_are_forgotten():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("tp", "ep"), [(2, 1), (4, 2)])
-def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(tp, ep, tiny, tmp_path):
-    model, block, replies = (
-        tiny("qwen3_moe", num_attention_heads=8, num_key_value_heads=4),
-        free_port_block(LOOPBACK, 0),
-        [],
-    )
+@pytest.mark.parametrize(("tp", "ep", "vocabulary"), [(2, 1, 261), (4, 2, 261), (4, 4, 320)])
+def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(tp, ep, vocabulary, tiny, tmp_path):
+    model = tiny("qwen3_moe", num_attention_heads=8, num_key_value_heads=4, vocab_size=vocabulary)
+    block, replies = free_port_block(LOOPBACK, 0), []
     settings = replace(settings_for(model, tmp_path), tp=tp, ep=ep, attention_dp=2, ports=(block[-1], block[0]))
     engine = SglangEngine(replace(settings, max_length=256))
 
@@ -80,7 +77,10 @@ def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(t
                 return reply
 
             engine.server.post = recording_post
-            return [row for rows in await asyncio.gather(*(group(PROMPT + n) for n in range(3))) for row in rows]
+            groups = asyncio.gather(*(group(PROMPT + n) for n in range(3)))
+            await asyncio.wait([groups, engine.server.lost], return_when=asyncio.FIRST_COMPLETED)
+            assert groups.done(), engine.server.lost.result()
+            return [row for rows in groups.result() for row in rows]
         finally:
             await engine.stop()
 

@@ -93,6 +93,7 @@ def test_unaligned_shards_and_half_skipped_layers_are_refused(settings, message,
 
 
 def test_whole_experts_keep_their_blocks_on_a_wide_server(configure):
+    settings = "fp8.rollout=true fp8.rollout_skip=[self_attn] rollout.tp=8"
     with pytest.raises(UserError, match=r"experts.0.down_proj.weight is 64 wide.*raise rollout.ep"):
-        check_fp8_rollout(configure("fp8.rollout=true rollout.tp=8 rollout.ep=2"), H100, MOE)
-    check_fp8_rollout(configure("fp8.rollout=true rollout.tp=8 rollout.ep=4"), H100, MOE)
+        check_fp8_rollout(configure(f"{settings} rollout.ep=2"), H100, MOE)
+    check_fp8_rollout(configure(f"{settings} rollout.ep=4"), H100, MOE)

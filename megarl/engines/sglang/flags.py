@@ -1,6 +1,7 @@
 """The command-line flags of an SGLang server."""
 
 import json
+import math
 from typing import Any
 
 from megarl.core.system.network import LOOPBACK
@@ -10,6 +11,7 @@ from megarl.planning.server_sizing import decode_graph_batch, max_running_reques
 
 # SGLang reserves a few positions of its context length. No request goes beyond the model's real context.
 _CONTEXT_MARGIN = 8
+_VOCABULARY_PADDING = 64
 SHARED_MEMORY_FRACTION = 0.78  # For a GPU of unknown size. `memory_fraction` gives about this for 80 GB.
 
 
@@ -31,7 +33,7 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
         "skip_tokenizer_init": not settings.reads_text,
         "skip_server_warmup": True,
         "log_level_http": "warning",
-        **_parallel_flags(settings, user_flags),
+        **_parallel_flags(settings, layout, user_flags),
     }
     if settings.quantization:
         flags |= {"quantization": "fp8", "json_model_override_args": {"quantization_config": settings.quantization}}
@@ -59,15 +61,18 @@ def command_line(flags: dict[str, Any]) -> list[str]:
     return arguments
 
 
-def _parallel_flags(settings: EngineSettings, user_flags: dict[str, Any]) -> dict[str, Any]:
+def _parallel_flags(settings: EngineSettings, layout: ServerLayout, user_flags: dict[str, Any]) -> dict[str, Any]:
     """Return the flags that split the server over its GPUs and its nodes."""
     flags: dict[str, Any] = {"tp_size": settings.tp}
     if settings.ep > 1:
         flags["ep_size"] = settings.ep
     if settings.attention_dp > 1:
         flags["attn_dp_size"] = settings.attention_dp
-        # Otherwise every GPU gathers the logits of all attention ranks. The user's flag would be another remedy.
-        flags["enable_dp_lm_head"] = not user_flags.get("enable_tp_lm_head_all_to_all")
+        # Without this flag every GPU gathers the logits of all attention ranks. With it, SGLang fails to gather a
+        # vocabulary that it has padded, and refuses its other remedy.
+        vocabulary = settings.model.architecture.vocabulary
+        can_gather = layout.attention_tp == 1 or vocabulary % math.lcm(_VOCABULARY_PADDING, layout.attention_tp) == 0
+        flags["enable_dp_lm_head"] = can_gather and not user_flags.get("enable_tp_lm_head_all_to_all")
         flags["dist_init_addr"] = f"{LOOPBACK}:{settings.ports[1]}"  # Its sockets take the ports that follow.
     if settings.spans_nodes:
         flags |= {"nnodes": len(settings.addresses), "node_rank": settings.node_rank}
