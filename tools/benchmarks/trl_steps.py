@@ -31,7 +31,8 @@ class StepTimer(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         times = {"time/step": time.monotonic() - self.began, "time/generating": self.sampled - self.began}
-        self.steps.append(times | {"memory/peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20})
+        peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        self.steps.append({"step": len(self.steps) + 1, **times, "memory/peak_gib": peak_gib})
 
 
 def main(work_file: Path) -> None:
