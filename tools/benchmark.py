@@ -8,6 +8,7 @@ import os
 PARTS = {
     "reading": "reading",
     "packing": "packing",
+    "plan": "planning",
     "tools": "tool_calls",
     "trainer": "trainer",
     "asynchrony": "asynchrony",

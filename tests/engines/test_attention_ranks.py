@@ -1,7 +1,9 @@
 """Which attention rank a request goes to, on a server with data-parallel attention."""
 
 import asyncio
+import copy
 from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -14,6 +16,7 @@ from megarl.engines.ports import free_port_block
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.engine import SglangEngine
 from tests.engines.helpers import PROMPT, settings_for
+from tests.engines.test_contract import Harness
 from tests.support import oracle
 
 SYSTEM = list(range(100))
@@ -50,13 +53,49 @@ def test_only_the_prompts_that_were_not_used_for_longest_are_forgotten():
     assert len(ranks._rank_of) == ranks._lengths.total() == 4096
 
 
+@pytest.fixture(scope="module", params=[(2, 1, 261), (4, 2, 261), (4, 4, 320)], ids=str)
+def harness(request, tiny, tmp_path_factory):
+    """A real server with two attention ranks. SGLang pads a vocabulary of 261."""
+    tp, ep, vocabulary = request.param
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 1024}
+    model, block = tiny("qwen3_moe", vocab_size=vocabulary, **sizes), free_port_block(LOOPBACK, 0)
+    settings = settings_for(model, tmp_path_factory.mktemp("server"))
+    engine = SglangEngine(replace(settings, tp=tp, ep=ep, attention_dp=2, ports=(block[-1], block[0])))
+    harness = Harness(engine, model)
+    try:
+        harness.call("start")
+        harness.connect(tp)
+        yield harness
+    finally:
+        harness.call("stop")
+
+
+def result(harness, future):
+    """Return the future's result, or fail if the server is lost. A request would wait for its replacement."""
+    lost = harness.submit(harness.engine.wait_until_lost())
+    wait([future, lost], return_when=FIRST_COMPLETED)
+    assert lost.cancel(), lost.exception()
+    return future.result()
+
+
+@pytest.fixture
+def replies(harness, monkeypatch):
+    """The `meta_info` of each response."""
+    post, seen = harness.engine.server.post, []
+
+    async def recording_post(route, **body):
+        reply = await post(route, **body)
+        seen.extend([reply["meta_info"]] if route == "generate" else [])
+        return reply
+
+    monkeypatch.setattr(harness.engine.server, "post", recording_post)
+    return seen
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(("tp", "ep", "vocabulary"), [(2, 1, 261), (4, 2, 261), (4, 4, 320)])
-def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(tp, ep, vocabulary, tiny, tmp_path):
-    model = tiny("qwen3_moe", num_attention_heads=8, num_key_value_heads=4, vocab_size=vocabulary)
-    block, replies = free_port_block(LOOPBACK, 0), []
-    settings = replace(settings_for(model, tmp_path), tp=tp, ep=ep, attention_dp=2, ports=(block[-1], block[0]))
-    engine = SglangEngine(replace(settings, max_length=256))
+@pytest.mark.xdist_group("attention ranks")
+def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(harness, replies):
+    engine = harness.engine
 
     async def episode(prompt, seed):
         first = await engine.generate(prompt, Sampling(4), seed)
@@ -66,28 +105,25 @@ def test_a_real_server_finds_each_prefix_in_its_cache_and_matches_transformers(t
         await engine.prefill(prompt)
         return [row for rows in await asyncio.gather(*(episode(prompt, seed) for seed in range(3))) for row in rows]
 
-    async def run():
-        try:
-            await engine.start()
-            post = engine.server.post
-
-            async def recording_post(route, **body):
-                reply = await post(route, **body)
-                replies.append(reply["meta_info"])
-                return reply
-
-            engine.server.post = recording_post
-            groups = asyncio.gather(*(group(PROMPT + n) for n in range(3)))
-            await asyncio.wait([groups, engine.server.lost], return_when=asyncio.FIRST_COMPLETED)
-            assert groups.done(), engine.server.lost.result()
-            return [row for rows in groups.result() for row in rows]
-        finally:
-            await engine.stop()
-
-    rows, reference = asyncio.run(run()), oracle.load_hf(model).requires_grad_(False)
-    for row in rows:
-        expected = oracle.score(reference, row.prompt_ids.tolist(), row.output_ids.tolist(), 1.0)[0]
-        np.testing.assert_allclose(row.logprobs, expected, atol=1e-4)
+    groups = [harness.submit(group(PROMPT + n)) for n in range(1, 4)]
+    assert harness.gap([row for group in groups for row in result(harness, group)]) < 1e-4
     assert {reply["dp_rank"] for reply in replies} == {0, 1}
     # The three prefills find nothing. A sample finds the prompt, and a second turn the first response too.
     assert Counter(reply["cached_tokens"] for reply in replies) == {0: 3, len(PROMPT) - 1: 9, len(PROMPT) + 3: 9}
+
+
+@pytest.mark.full
+@pytest.mark.xdist_group("attention ranks")
+def test_a_push_under_load_reaches_both_ranks_and_each_token_has_its_versions_logprob(harness, replies):
+    harness.push(version=1)
+    prompts, models = [PROMPT, PROMPT[9:]], {1: copy.deepcopy(harness.model)}
+    running = harness.sample(Sampling(60), range(2), prompts)
+    result(harness, harness.sample(Sampling(2), [0], prompts))  # The running requests advance meanwhile.
+    harness.change_weights()
+    harness.push(version=2)
+    models[2] = harness.model
+    for row in result(harness, running):
+        scores = {v: oracle.score(m, row.prompt_ids.tolist(), row.output_ids.tolist())[0] for v, m in models.items()}
+        expected = np.array([scores[version][n] for n, version in enumerate(row.versions)])
+        assert set(row.versions) == {1, 2} and np.abs(expected - row.logprobs).max() < 2e-4
+    assert {reply["dp_rank"] for reply in replies} == {0, 1}

@@ -51,8 +51,8 @@ class Harness:
     def call(self, method, *arguments):
         return self.submit(getattr(self.engine, method)(*arguments)).result()
 
-    def connect(self):
-        host = WeightGroupHost("test", 2, on_gpu=False)
+    def connect(self, ranks=1):
+        host = WeightGroupHost("test", 1 + ranks, on_gpu=False)
         joined = self.submit(self.engine.join_group(host.address, 1))
         self.group = host.join()
         joined.result()
