@@ -8,8 +8,10 @@ rollout:
   attention_dp: 4  # An attention rank then has one GPU for each key-value head, so no cache is held twice.
   prompts: 1280
   max_new_tokens: 30720
+  max_staleness: 1  # A step does not wait for its longest responses, which go on after the update.
   start_minutes: 60  # Each server reads 470 GB.
 train:
   minibatch_rows: 2560
 parallel: {tp: 4, pp: 8, cp: 2, ep: 8}
 cluster: {nodes: 64}
+run: {rollout_format: parquet}

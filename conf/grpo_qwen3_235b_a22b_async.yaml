@@ -1,4 +1,3 @@
 # GRPO on Qwen3-235B-A22B, with 32 nodes that train and 32 that sample one step ahead of them.
 extends: grpo_qwen3_235b_a22b.yaml
-rollout: {max_staleness: 1}
 cluster: {colocate: false}

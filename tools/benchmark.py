@@ -8,10 +8,13 @@ import os
 PARTS = {
     "reading": "reading",
     "packing": "packing",
+    "cluster": "cluster",
+    "saving": "saving",
     "plan": "planning",
     "tools": "tool_calls",
     "trainer": "trainer",
     "asynchrony": "asynchrony",
+    "partial": "partial_rollouts",
     "step": "step",
 }
 

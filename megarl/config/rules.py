@@ -80,6 +80,11 @@ def check_rules(config: Config) -> None:
             "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs.",
         ),
         (
+            rollout.extra_prompt_count > rollout.prompts,
+            f"rollout.extra_prompts can be at most rollout.prompts, which is {rollout.prompts}, since one step may "
+            "have to train on all of them.",
+        ),
+        (
             (reward.overlong_buffer or 0) > rollout.max_new_tokens,
             f"reward.overlong_buffer can be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}.",
         ),

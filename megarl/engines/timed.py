@@ -13,12 +13,18 @@ class TimedSampler:
     def __init__(self, engine: Sampler) -> None:
         self._engine = engine
         self._in_flight, self._last_change, self._busy_seconds = 0, 0.0, 0.0
+        self._is_paused = False
 
     async def prefill(self, prompt_ids: Ints) -> None:
         await self._timed(self._engine.prefill(prompt_ids))
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         return await self._timed(self._engine.generate(prompt_ids, sampling, seed))
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Say whether the engine is paused, in which case waiting requests do not make it busy."""
+        self._change_in_flight(0)
+        self._is_paused = is_paused
 
     def pop_busy_seconds(self) -> float:
         """Return the engine's busy time since the last call, and reset it."""
@@ -35,7 +41,7 @@ class TimedSampler:
 
     def _change_in_flight(self, change: int) -> None:
         now = time.monotonic()
-        if self._in_flight:
+        if self._in_flight and not self._is_paused:
             self._busy_seconds += now - self._last_change
         self._in_flight += change
         self._last_change = now

@@ -14,7 +14,9 @@ from megarl.planning.fp8 import choose_block_scales, grid_mismatch
 from megarl.planning.job import Job
 from megarl.platform.device import activate, tune_cpu
 from megarl.rollout.sources.choose import open_source
+from megarl.rollout.sources.ranks import Ranks
 from megarl.trainer.attention_kernel import choose_attention_kernel
+from megarl.trainer.collectives import gather_all
 
 if TYPE_CHECKING:
     from megarl.rollout.coordinator import CoordinatorHandle
@@ -45,7 +47,8 @@ def run_rank(
         choose_attention_kernel(job, device, report)
         if job.placement.servers and (mismatch := grid_mismatch(job.config, job.model.architecture)):
             report(Notice(f"trainer and servers round weights differently: {mismatch}", warning=True))
-        rollouts = open_source(job, coordinator, stop, torch.distributed.get_rank())
+        ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), gather_all)
+        rollouts = open_source(job, coordinator, stop, ranks)
         run_training(job, device, rollouts, stop, report)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):

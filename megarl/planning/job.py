@@ -110,7 +110,8 @@ class Job:
     def threads(self, processes: int) -> int:
         """Return the CPU threads for each of `processes` on this machine.
 
-        In an asynchronous run, the trainer ranks and the servers each get half of the cores.
+        Where the trainer ranks and the servers run at the same time, each get half of the cores.
         """
-        processes *= 2 if self.config.rollout.max_staleness and needs_engines(self.config) else 1
+        overlaps = self.config.rollout.max_staleness and needs_engines(self.config) and not self.placement.is_shared
+        processes *= 2 if overlaps else 1
         return self.fixed_threads or max(len(os.sched_getaffinity(0)) // processes, 1)

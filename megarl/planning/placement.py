@@ -126,9 +126,9 @@ def _is_shared(config: Config, on_gpu: bool) -> bool:
     if on_gpu and push == ("broadcast" if colocate else "shared_memory"):
         raise UserError(f"rollout.push={push} cannot work with cluster.colocate={str(colocate).lower()}. Use auto.")
     is_shared = colocate if on_gpu else push == "shared_memory"
-    if is_shared and config.rollout.max_staleness:
+    if config.rollout.extra_prompts != "auto" and not (is_shared and config.rollout.max_staleness):
         raise UserError(
-            "rollout.max_staleness needs servers that run while the trainer does. "
-            f"Set {'cluster.colocate=false' if on_gpu else 'rollout.push=auto'}."
+            "rollout.extra_prompts is for partial rollouts, which need rollout.max_staleness above 0 and servers that "
+            "share the trainer's devices. Remove it."
         )
     return is_shared

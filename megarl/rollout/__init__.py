@@ -4,8 +4,10 @@ The loop reads from a source in `sources/`. The live source samples through two 
 
     trainer rank                  coordinator (one)               worker (one per engine)
     sources/live.py  ---------->  coordinator.py  ------------->  worker.py
-                                    step_sampler.py                 task_runner.py: environment and reward
-                                    mixture.py: the next prompts    summaries.py: what is sent back
+                                    step_sampler.py                 playing.py, group_sampler.py: its load
+                                    mixture.py: the next prompts    task_runner.py: environment and reward
+                                    dispatch.py: which server       summaries.py: what is sent back
+                                    partial_rollouts.py             saving.py: its part of a saved rollout
     engine_pool.py  ----------->  coordinator.py  ------------->  worker.py  --->  megarl.engines
 
 A worker puts each finished group in Ray's object store. The coordinator joins their metadata into one index

@@ -25,7 +25,7 @@ from megarl.rollout.step_sampler import StepSampler, StoredRollout
 from megarl.rollout.tasks import task_specs
 from megarl.rollout.worker import RolloutWorker, WorkerHandle
 
-_MAX_CONCURRENT_CALLS = 100_000  # Every rank waits in a call of its own.
+_MAX_CONCURRENT_CALLS = 100_000  # Every rank, and every episode of a split group, waits in a call of its own.
 
 type CoordinatorHandle = ActorProxy[Coordinator]
 
@@ -33,12 +33,12 @@ type CoordinatorHandle = ActorProxy[Coordinator]
 def start_coordinator(job: Job, nodes: Sequence[Any], name: str | None = None) -> CoordinatorHandle:
     """Start a worker for each engine, and the coordinator. `nodes` has Ray's scheduling strategy for each machine."""
     env = DriverEnv.here()
+    options = {"num_cpus": 0, "max_concurrency": _MAX_CONCURRENT_CALLS}
     workers = [
-        start_actor(RolloutWorker, {"num_cpus": 0, "scheduling_strategy": nodes[slot.node]}, job, number, env, nodes)
+        start_actor(RolloutWorker, options | {"scheduling_strategy": nodes[slot.node]}, job, number, env, nodes)
         for number, slot in enumerate(job.placement.servers)
     ]
-    options = {"name": name, "num_cpus": 0, "max_concurrency": _MAX_CONCURRENT_CALLS, "scheduling_strategy": nodes[0]}
-    return start_actor(Coordinator, options, job, workers, env)
+    return start_actor(Coordinator, options | {"name": name, "scheduling_strategy": nodes[0]}, job, workers, env)
 
 
 class Coordinator:
@@ -74,6 +74,10 @@ class Coordinator:
     async def rollout(self, step: int) -> StoredRollout:
         self._sampler.sample_ahead(version=step - 1)
         return await self._shared_call("rollout", step, lambda: self._sampler.rollout(step))
+
+    @ray.method
+    async def groups(self, numbers: list[int]) -> "list[ray.ObjectRef[Group]]":
+        return self._sampler.groups(numbers)
 
     @ray.method
     async def evaluate(self, step: int) -> Evaluation:

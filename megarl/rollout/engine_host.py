@@ -63,14 +63,6 @@ class EngineHost:
         await self._engine.load_handles(handles, version)
 
     @ray.method
-    async def end_update(self) -> None:
-        await self._engine.end_update()
-
-    @ray.method
-    async def release(self) -> None:
-        await self._engine.release()
-
-    @ray.method
     async def checksums(self) -> dict[str, str]:
         return await self._engine.checksums()
 

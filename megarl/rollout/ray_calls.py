@@ -5,7 +5,8 @@ arguments and result of each `handle.name.remote(...)`.
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, overload
 
 import ray
@@ -34,9 +35,16 @@ def ray_result[T](reference: "list[ray.ObjectRef[T]]") -> list[T]: ...
 
 
 def ray_result(reference: Any) -> Any:
-    """Return `ray.get`'s result. A MegarlError from the actor is raised as it was, and any other becomes a RunError."""
-    try:
+    """Return `ray.get`'s result, with `plain_errors`."""
+    with plain_errors():
         return ray.get(reference)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Unwrap Ray's errors. A MegarlError from an actor is raised as it was, and any other becomes a RunError."""
+    try:
+        yield
     except RaySystemError:
         raise  # Ray wraps what a signal handler raises in this.
     except RayError as error:

@@ -1,7 +1,7 @@
-"""The coordinator's sampling: it sends prompts to the workers, and joins the groups that come back into a rollout.
+"""The coordinator's sampling: it has prompts played, and joins the groups that come back into a rollout.
 
 It works from summaries and object-store references. Tokens reach it in two cases: `GroupMetadata` holds each group's
-common prompt, and it fetches the groups that it writes to the run's folder (all of them with `run.save_rollouts`).
+common prompt, and it fetches the few groups that it writes to samples/.
 """
 
 import asyncio
@@ -11,14 +11,16 @@ from dataclasses import dataclass, field
 import ray
 
 from megarl.core.errors import RunError
-from megarl.core.files import atomic_write, explain_write_error
+from megarl.core.files import explain_write_error
 from megarl.core.records import DataCursor, Group, Metrics, RolloutIndex
 from megarl.core.seeds import seeded_order
 from megarl.planning.job import Job
+from megarl.rollout.dispatch import Dispatcher
 from megarl.rollout.group_metadata import build_index
 from megarl.rollout.metrics import Outcome, evaluation_metrics, most_common_failure, training_metrics
 from megarl.rollout.mixture import TaskMixture
-from megarl.rollout.saved import group_lines
+from megarl.rollout.partial_rollouts import PartialRollouts
+from megarl.rollout.saving import save_rollout
 from megarl.rollout.sources.interface import Evaluation
 from megarl.rollout.summaries import GroupSummary
 from megarl.rollout.tasks import Assignment
@@ -31,7 +33,6 @@ class StoredRollout:
     """A `Rollout` as the coordinator sends it to the ranks, with its rows still in Ray's object store."""
 
     index: RolloutIndex
-    groups: "list[ray.ObjectRef[Group]]"  # By the index's group number.
     cursor: DataCursor
     metrics: Metrics
     failure: str
@@ -49,6 +50,12 @@ class StepSampler:
 
     def __init__(self, job: Job, mixture: TaskMixture, workers: list[WorkerHandle]) -> None:
         self._job, self._mixture, self._workers = job, mixture, workers
+        self._dispatcher, rollout = Dispatcher.for_job(job, workers), job.config.rollout
+        # On shared devices nothing samples while the trainer runs, so staleness is spent on partial rollouts.
+        is_partial = job.placement.is_shared and rollout.max_staleness
+        self._partial = PartialRollouts(rollout, mixture, self._dispatcher) if is_partial else None
+        self._steps_ahead = 0 if is_partial else rollout.max_staleness
+        self._groups: list[ray.ObjectRef[Group]] = []  # Those of the newest rollout, by the index's group number.
         self._in_flight: dict[int, asyncio.Future[_SampledStep]] = {}  # By step.
         self._next_step = job.state.step + 1
 
@@ -57,9 +64,9 @@ class StepSampler:
 
         Step n trains the weights of version n - 1, and its tokens may be `rollout.max_staleness` versions older.
         """
-        last_step = min(version + 1 + self._job.config.rollout.max_staleness, self._mixture.steps)
+        last_step = min(version + 1 + self._steps_ahead, self._mixture.steps)
         while self._next_step <= last_step:
-            self._in_flight[self._next_step] = asyncio.ensure_future(self._sample_step())
+            self._in_flight[self._next_step] = asyncio.ensure_future(self._sample_step(self._next_step))
             self._next_step += 1
 
     async def rollout(self, step: int) -> StoredRollout:
@@ -71,29 +78,40 @@ class StepSampler:
         trained = done.trained
         if config.rollout.shuffle_groups:
             trained = [trained[n] for n in seeded_order(len(trained), config.run.seed, "groups", step)]
-        groups = [summary.stored for summary in trained]
-        await self._save(step, done.sampled, groups)
+        self._groups = [summary.stored for summary in trained]
+        await self._save(step, done.sampled, trained)
         index = build_index([summary.metadata for summary in trained if summary.metadata])
         metrics = await self._metrics(step, done.sampled, trained)
-        return StoredRollout(index, groups, cursor, metrics, most_common_failure(_outcomes(done.sampled)))
+        return StoredRollout(index, cursor, metrics, most_common_failure(_outcomes(done.sampled)))
+
+    def groups(self, numbers: list[int]) -> "list[ray.ObjectRef[Group]]":
+        """Return references to some groups of the newest rollout.
+
+        A rank asks only for its own, since Ray tracks every process that holds a reference.
+        """
+        return [self._groups[number] for number in numbers]
 
     async def evaluate(self) -> Evaluation:
         """Sample the held-out problems, and return their metrics."""
-        outcomes = _outcomes(await self._sample_groups(self._mixture.held_out()))
+        outcomes = _outcomes(_primary_first(await self._play(self._mixture.held_out())))
         has_scores = any(outcome.score.reward is not None for outcome in outcomes if not outcome.kind)
         return Evaluation(evaluation_metrics(outcomes), most_common_failure(outcomes), has_scores)
 
     async def held_out_groups(self) -> "list[list[ray.ObjectRef[Group]]]":
         """Sample the held-out problems, and return references to the groups of each."""
-        by_prompt = await self._dispatch(self._mixture.held_out())
-        return [[summary.stored for summary in groups] for groups in by_prompt]
+        return [[summary.stored for summary in groups] for groups in await self._play(self._mixture.held_out())]
 
-    async def _sample_step(self) -> _SampledStep:
+    async def _sample_step(self, number: int) -> _SampledStep:
         """Sample one step. Dynamic sampling draws a new prompt for each group that is not informative."""
         rollout, step = self._job.config.rollout, _SampledStep()
         for _ in range(1 + rollout.dynamic_rounds):
-            assignments = self._mixture.draw(rollout.prompts - len(step.trained))
-            summaries = await self._sample_groups(assignments)
+            count = rollout.prompts - len(step.trained)
+            if self._partial:
+                assignments, by_prompt = await self._partial.take(count, number)
+            else:
+                assignments = self._mixture.draw(count)
+                by_prompt = await self._play(assignments)
+            summaries = _primary_first(by_prompt)
             step.assignments += assignments
             step.sampled += summaries
             step.trained += [s for s in summaries if s.metadata and (s.is_informative or not rollout.dynamic_rounds)]
@@ -101,20 +119,9 @@ class StepSampler:
                 break
         return step
 
-    async def _sample_groups(self, assignments: list[Assignment]) -> list[GroupSummary]:
-        """Return every prompt's primary group, and then the follow-up groups, such as critiques."""
-        by_prompt = await self._dispatch(assignments)
-        return [groups[0] for groups in by_prompt] + [group for groups in by_prompt for group in groups[1:]]
-
-    async def _dispatch(self, assignments: list[Assignment]) -> list[list[GroupSummary]]:
-        """Send the prompts to the workers round-robin, and return the groups of each prompt, in the prompts' order.
-
-        All samples of a prompt stay on one engine, so that they share its KV cache.
-        """
-        count = len(self._workers)
-        calls = (worker.run.remote(assignments[n::count]) for n, worker in enumerate(self._workers))
-        by_worker = await asyncio.gather(*calls)
-        return [by_worker[n % count][n // count] for n in range(len(assignments))]
+    async def _play(self, assignments: list[Assignment]) -> list[list[GroupSummary]]:
+        """Return the groups of each prompt, in the prompts' order."""
+        return await asyncio.gather(*self._dispatcher.play(assignments))
 
     async def _metrics(self, step: int, sampled: list[GroupSummary], trained: list[GroupSummary]) -> Metrics:
         rollout = self._job.config.rollout
@@ -130,22 +137,21 @@ class StepSampler:
             metrics |= {"rollout/staleness": step - 1 - mean, "rollout/max_staleness": step - 1 - min(versions)}
         return metrics
 
-    async def _save(self, step: int, sampled: list[GroupSummary], trained: "list[ray.ObjectRef[Group]]") -> None:
+    async def _save(self, step: int, sampled: list[GroupSummary], trained: list[GroupSummary]) -> None:
         """Write the first group of each kind to samples/ and, with `run.save_rollouts`, the trained to rollouts/."""
-        folder = self._job.folder
+        folder, run = self._job.folder, self._job.config.run
         firsts = {summary.outcomes[0].kind: summary.stored for summary in reversed(sampled) if summary.outcomes}
         try:
             write_samples(folder.samples / folder.rollout(step).name, await asyncio.gather(*reversed(firsts.values())))
-            if self._job.config.run.save_rollouts:
-                folder.rollouts.mkdir(exist_ok=True)
-                with atomic_write(folder.rollout(step)) as file:
-                    episodes = 0
-                    for number, reference in enumerate(trained):
-                        group = await reference
-                        file.writelines(group_lines(group, number, episodes, step - 1))
-                        episodes += len(group.scored)
-        except OSError as error:
-            raise RunError(explain_write_error(folder.path, error)) from error
+            if run.save_rollouts:
+                await save_rollout(folder.rollout(step, run.rollout_format), trained, step - 1, self._workers)
+        except OSError as error:  # A worker's arrives inside one of Ray's errors.
+            raise RunError(explain_write_error(folder.path, getattr(error, "cause", error))) from error
+
+
+def _primary_first(by_prompt: list[list[GroupSummary]]) -> list[GroupSummary]:
+    """Return every prompt's primary group, and then the follow-up groups, such as critiques."""
+    return [groups[0] for groups in by_prompt] + [group for groups in by_prompt for group in groups[1:]]
 
 
 def _outcomes(summaries: list[GroupSummary]) -> list[Outcome]:

@@ -23,6 +23,7 @@ class GroupSummary:
     versions: Counter[int]  # The number of tokens that each version of the weights sampled.
     metadata: GroupMetadata | None = None  # None if the group is held out, or has no rows to train on.
     is_informative: bool = False  # Its rewards differ, and not only by length. Dynamic sampling keeps no other group.
+    worker: int = 0  # The worker that played the group, and whose node has it in the object store.
 
 
 def summarize_for_training(group: Group, config: Config) -> GroupSummary:

@@ -1,28 +1,44 @@
 """The Ray actor beside each engine. It plays the episodes of the prompts that it is sent."""
 
-import asyncio
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.actor import ActorProxy
 
 from megarl.config.rules import plugin_references
-from megarl.core.records import Notice
+from megarl.core.records import Ints, Notice, Row, Sampling
 from megarl.core.system.processes import never_import_torch
 from megarl.core.system.stop import ignore_stop_signals, unblock_stop_signals
 from megarl.core.tracebacks import contain_exits
 from megarl.engines.timed import TimedSampler
+from megarl.envs.environment import Sampler
 from megarl.envs.preview import Prompted
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
 from megarl.rollout.engine_host import EngineHost
 from megarl.rollout.engine_setup import engine_gpus
+from megarl.rollout.group_sampler import CountedSampler
+from megarl.rollout.playing import PlayingPrompts
+from megarl.rollout.ray_calls import plain_errors
+from megarl.rollout.saving import GroupToSave, save_part
 from megarl.rollout.summaries import GroupSummary
 from megarl.rollout.task_runner import TaskRunner
 from megarl.rollout.tasks import Assignment, task_specs
 
 type WorkerHandle = ActorProxy[RolloutWorker]
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """A prompt on its way to the worker that plays it."""
+
+    ticket: int  # Identifies its result.
+    assignment: Assignment
+    helpers: list[WorkerHandle] = field(default_factory=list)  # Other workers, whose engines sample some episodes.
 
 
 class RolloutWorker(EngineHost):
@@ -40,7 +56,7 @@ class RolloutWorker(EngineHost):
         if job.engine == "sglang" and not any(plugin_references(spec.config) for spec in specs):
             never_import_torch()
         self._tasks = {spec.name: TaskRunner(job, spec) for spec in specs}
-        self._running: set[asyncio.Future[Any]] = set()
+        self._playing = PlayingPrompts(self._play_one)
 
     # Starting and stopping.
 
@@ -70,7 +86,7 @@ class RolloutWorker(EngineHost):
     @ray.method
     async def release_or_stop(self) -> None:
         """Free the engine's devices for good. An engine that cannot release its memory is stopped."""
-        self._cancel_running()
+        self._playing.abandon()
         try:
             await self._engine.release()
         except Exception:
@@ -78,7 +94,7 @@ class RolloutWorker(EngineHost):
 
     @ray.method
     async def stop(self) -> None:
-        self._cancel_running()
+        self._playing.abandon()
         if self._started_engine:
             await self._started_engine.stop()
         for task in self._tasks.values():
@@ -87,29 +103,80 @@ class RolloutWorker(EngineHost):
     # Sampling.
 
     @ray.method
-    async def run(self, assignments: list[Assignment]) -> list[list[GroupSummary]]:
-        """Play all the prompts concurrently, and return the groups of each."""
-        running = asyncio.gather(*map(self._run_one, assignments))
-        self._running.add(running)
-        try:
-            return await running
-        finally:
-            self._running.discard(running)
+    async def play(self, prompts: list[Dealt]) -> None:
+        """Begin to play the prompts, all at once. `collect` returns their groups."""
+        for dealt in prompts:
+            is_training = dealt.assignment.prompt.is_training
+            others = [_RemoteSampler(helper, is_training) for helper in dealt.helpers]
+            self._playing.start(dealt.ticket, dealt.assignment, [self._sampler(is_training), *others])
+
+    @ray.method
+    async def collect(self) -> dict[int, list[GroupSummary]]:
+        """Wait until a prompt has finished, and return the groups of all that have, by ticket."""
+        return await self._playing.collect()
+
+    @ray.method
+    async def wait_for_room(self, capacity: float) -> int:
+        """Return the server's load once it is below `capacity`."""
+        return await self._playing.load.wait_until_below(capacity)
 
     @ray.method
     async def abandon(self) -> None:
-        """Cancel every episode that is running."""
-        self._cancel_running()
+        """Cancel every episode that is running, and start no more."""
+        self._playing.abandon()
 
     @ray.method
     async def pop_busy_seconds(self) -> float:
         """Return the time that the engine has spent on training prompts since the last call, and reset it."""
         return self._timed_engine.pop_busy_seconds()
 
-    async def _run_one(self, assignment: Assignment) -> list[GroupSummary]:
-        sampler = self._timed_engine if assignment.prompt.is_training else self._engine
-        return await self._tasks[assignment.task_name].run(assignment.prompt, sampler)
+    @ray.method
+    async def save_part(self, path: Path, groups: list[GroupToSave], weight_version: int) -> list[int]:
+        """Write groups that this worker has played to one part of a saved rollout. `saving.py` says more."""
+        return await save_part(path, groups, weight_version)
 
-    def _cancel_running(self) -> None:
-        for running in self._running:
-            running.cancel()
+    # Sampling for the episodes of a group that another worker plays.
+
+    @ray.method
+    async def prefill(self, prompt_ids: Ints, is_training: bool) -> None:
+        await self._playing.track(self._sampler(is_training).prefill(prompt_ids))
+
+    @ray.method
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None, is_training: bool) -> Row:
+        return await self._playing.track(self._sampler(is_training).generate(prompt_ids, sampling, seed))
+
+    # Taking turns on shared devices. Requests stay in flight during the trainer's turn, which is not busy time.
+
+    @ray.method
+    async def release(self) -> None:
+        self._timed_engine.set_paused(True)
+        await self._engine.release()
+
+    @ray.method
+    async def end_update(self) -> None:
+        await self._engine.end_update()
+        self._timed_engine.set_paused(False)
+
+    def _sampler(self, is_training: bool) -> Sampler:
+        return CountedSampler(self._timed_engine if is_training else self._engine, self._playing.load)
+
+    async def _play_one(self, assignment: Assignment, sampler: Sampler) -> list[GroupSummary]:
+        summaries = await self._tasks[assignment.task_name].run(assignment.prompt, sampler)
+        return [replace(summary, worker=self._number) for summary in summaries]
+
+
+@dataclass(frozen=True)
+class _RemoteSampler:
+    """Samples on another worker's engine."""
+
+    worker: WorkerHandle
+    is_training: bool
+
+    async def prefill(self, prompt_ids: Ints) -> None:
+        with plain_errors():
+            await self.worker.prefill.remote(prompt_ids, self.is_training)
+
+    async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        with plain_errors():
+            row: Row = await self.worker.generate.remote(prompt_ids, sampling, seed, self.is_training)
+        return copy.deepcopy(row)  # Ray's arrays are read-only, and an environment may change its row.

@@ -458,7 +458,7 @@ _PERFORMANCE = {
     ),
     "time/generating": Metric(
         "This is how long the busiest engine had at least one request in flight since the previous step's rollout "
-        "was collected. An evaluation in that interval counts too.",
+        "was collected. Held-out problems do not count, nor does the trainer's turn on shared devices.",
         _SECONDS,
         _NOT_IN_REPLAY,
     ),

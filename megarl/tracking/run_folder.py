@@ -65,9 +65,9 @@ class RunFolder:
         """A copy of the model's config and tokenizer, so that saves and new servers do not depend on model.path."""
         return self.path / ".model-files"
 
-    def rollout(self, step: int) -> Path:
+    def rollout(self, step: int, file_format: str = "jsonl") -> Path:
         """Return the path of a step's saved rollout."""
-        return self.rollouts / f"{step_name(step)}.jsonl"
+        return self.rollouts / f"{step_name(step)}.{file_format}"
 
     def log(self, process: str) -> Path:
         """Return the path of a process's log, given a name such as `rank-0`."""
@@ -121,8 +121,8 @@ class RunFolder:
         config, last = self.path / "config.yaml", -1 if step is None else step
         lines, damaged_lines = self.metrics.scan() if self._version() else ([], [])
         later_lines = [line for line in lines if line["step"] > last]
-        numbered = [by_step(self.checkpoints), by_step(self.snapshots)]
-        numbered += [by_step(self.rollouts, ".jsonl"), by_step(self.samples, ".jsonl")]
+        numbered = [by_step(self.checkpoints), by_step(self.snapshots), by_step(self.samples, ".jsonl")]
+        numbered += [by_step(self.rollouts, suffix) for suffix in (".jsonl", ".parquet")]
         later = [path for entries in numbered for number, path in entries.items() if number > last]
         if self.hf.exists() and (step is None or later or later_lines):
             later.append(self.hf)

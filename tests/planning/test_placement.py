@@ -58,7 +58,7 @@ def test_the_placement_says_which_experts_a_server_rank_can_hold(settings, ep, c
     ("settings", "message"),
     [
         ("cluster.colocate=false", "do not fit beside 8"),
-        ("rollout.max_staleness=1", "cluster.colocate=false"),
+        ("rollout.extra_prompts=1", "need rollout.max_staleness above 0"),
         ("rollout.push=broadcast", "cannot work"),
         ("rollout.tp=16", "do not fit on the devices"),
         ("rollout.tp=12", "a multiple of 8"),

@@ -11,6 +11,7 @@ from megarl.config.row_sources import RowSource, needs_engines, row_source
 from megarl.core.system.stop import StopRequest
 from megarl.launch.preflight import prepare_job
 from megarl.rollout.sources.choose import open_source
+from megarl.rollout.sources.ranks import ONE_RANK
 from tests.support.commands import write_live_config
 from tests.support.equality import replay_config
 
@@ -22,7 +23,7 @@ def test_a_run_samples_with_engines_by_default(tiny, tmp_path):
 
 def test_a_replay_has_no_engines(tiny, tmp_path):
     job = prepare_job(replay_config(tmp_path, tiny()))
-    source = open_source(job, None, StopRequest(is_deferred=True), rank=0)
+    source = open_source(job, None, StopRequest(is_deferred=True), ONE_RANK)
     assert job.placement.servers == () and source.engines is None and source.open().steps == 2
 
 
@@ -39,7 +40,7 @@ class NewSource:
         pass
 
     @classmethod
-    def for_rank(cls, job, rank):
+    def for_rank(cls, job, ranks):
         return cls()
 
 
@@ -51,6 +52,6 @@ def test_a_new_source_is_one_module_and_one_line(tiny, tmp_path, monkeypatch):
 
     job = prepare_job(load_config(conf, ["algorithm.name=cispo", "reward.path=null"]))
     assert job.placement.servers == () and "data.train" in job.inputs
-    assert isinstance(open_source(job, None, StopRequest(is_deferred=True), rank=0), NewSource)
+    assert isinstance(open_source(job, None, StopRequest(is_deferred=True), ONE_RANK), NewSource)
     with pytest.raises(UserError, match="too many steps"):
         prepare_job(load_config(conf, ["algorithm.name=cispo", "reward.path=null", "run.steps=6"]))

@@ -64,9 +64,16 @@ class RolloutConfig:
     )
     max_staleness: int = setting(
         0,
-        "Let sampling run up to this many steps ahead of training. At 0 they alternate. Above 0 they overlap, which "
-        "on GPUs needs `cluster.colocate=false`.",
+        "Let a step train on tokens that weights up to this many steps older have sampled. Above 0, sampling overlaps "
+        "training on separate devices. On shared ones, a step leaves its slowest prompts to be finished after the "
+        "update.",
         at_least=0,
+    )
+    extra_prompts: int | Auto = setting(
+        "auto",
+        "With `rollout.max_staleness` on shared devices, keep this many more prompts in flight than a step trains on. "
+        "It can be at most `rollout.prompts`, and `auto` is half of that, rounded up.",
+        at_least=1,
     )
     environment: str = setting(
         "single_turn",
@@ -142,6 +149,11 @@ class RolloutConfig:
         "loss stops the run.",
         at_least=0,
     )
+
+    @property
+    def extra_prompt_count(self) -> int:
+        """`extra_prompts`, with `auto` resolved."""
+        return (self.prompts + 1) // 2 if self.extra_prompts == "auto" else self.extra_prompts
 
     @property
     def server_count(self) -> int:

@@ -163,6 +163,11 @@ class RunConfig:
     save_rollouts: bool = setting(
         False, "Write each step's rows to `rollouts/` in the run's folder, where `rollout.replay` can read them."
     )
+    rollout_format: Literal["jsonl", "parquet"] = setting(
+        "jsonl",
+        "Save each step's rows as one text file (`jsonl`), or as a folder of `parquet` files, which is smaller and "
+        "much faster to write and to replay.",
+    )
     max_restarts: int = setting(
         0,
         "Let `megarl train` restart itself and resume this many times after a failure. It does not apply under "

@@ -9,6 +9,7 @@ from megarl.core.system.stop import StopRequest
 from megarl.models.architecture import Architecture
 from megarl.planning.job import Job
 from megarl.rollout.sources.interface import OfflineSource, RolloutSource
+from megarl.rollout.sources.ranks import Ranks
 
 if TYPE_CHECKING:
     from megarl.rollout.coordinator import CoordinatorHandle
@@ -26,10 +27,10 @@ def check_source_rows(config: Config, model: Architecture) -> None:
         _offline_source(config).check_rows(config, model)
 
 
-def open_source(job: Job, coordinator: "CoordinatorHandle | None", stop: StopRequest, rank: int) -> RolloutSource:
+def open_source(job: Job, coordinator: "CoordinatorHandle | None", stop: StopRequest, ranks: Ranks) -> RolloutSource:
     """Return this rank's source of rows. `coordinator` is the Ray actor, or None if the source needs no engines."""
     if not needs_engines(job.config):
-        return _offline_source(job.config).for_rank(job, rank)
+        return _offline_source(job.config).for_rank(job, ranks)
     from megarl.rollout.sources.live import LiveSource  # It imports Ray, which other sources run without.
 
     assert coordinator is not None

@@ -8,6 +8,7 @@ from megarl.core.records import Metrics, Notice, Rollout
 from megarl.engines.pool import EnginePool
 from megarl.models.architecture import Architecture
 from megarl.planning.job import Job
+from megarl.rollout.sources.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -56,5 +57,5 @@ class OfflineSource(RolloutSource, Protocol):
         """Raise UserError if the first rows do not suit the model. The launcher calls this before any rank starts."""
 
     @classmethod
-    def for_rank(cls, job: Job, rank: int) -> Self:
+    def for_rank(cls, job: Job, ranks: Ranks) -> Self:
         """Return the source of one trainer rank."""

@@ -36,8 +36,8 @@ class LiveSource:
         first_row = np.searchsorted(group_of, group_of)  # A group's rows are consecutive.
 
         def fetch(numbers: Sequence[int]) -> list[Row]:
-            wanted = sorted({group_of[number] for number in numbers})
-            groups = ray_result([stored.groups[group] for group in wanted])
+            wanted = sorted({int(group_of[number]) for number in numbers})
+            groups = ray_result(ray_result(self._coordinator.groups.remote(wanted))) if wanted else []
             rows = {number: group.rows for number, group in zip(wanted, groups, strict=True)}
             return [rows[group_of[number]][number - first_row[number]] for number in numbers]
 

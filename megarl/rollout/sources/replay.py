@@ -1,20 +1,24 @@
 """The source that reads saved rollouts: step N trains on file N. It needs neither Ray nor an engine."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError, missing_path
-from megarl.core.files import atomic_write, by_step, step_name, user_path
-from megarl.core.records import DataCursor, Rollout, Row
+from megarl.core.files import by_step, partial_path, publish, step_name, user_path
+from megarl.core.records import DataCursor, Rollout
 from megarl.models.architecture import Architecture
 from megarl.planning.job import Job
 from megarl.rollout.group_metadata import GroupMetadata, build_index, describe_group
 from megarl.rollout.metrics import Outcome, training_metrics
-from megarl.rollout.saved import SavedRow, parse_line
+from megarl.rollout.saved.formats import Address, format_of
+from megarl.rollout.saved.records import RowParser, SavedRow
 from megarl.rollout.sources.interface import Evaluation, OfflineSource, SourceInfo
+from megarl.rollout.sources.ranks import ONE_RANK, Ranks
+
+_CHECKED_BYTES = 32 * 2**20  # About this much of the first file is checked before the ranks start.
 
 
 class Replay:
@@ -22,10 +26,17 @@ class Replay:
 
     engines = None
 
-    def __init__(self, config: Config, model: Architecture, cursor: DataCursor, copy_to: Path | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: Architecture,
+        cursor: DataCursor,
+        ranks: Ranks = ONE_RANK,
+        copy_to: Path | None = None,
+    ) -> None:
         """`cursor` is passed on unchanged, since no prompt is drawn. Each file is copied to `copy_to` as it is used."""
-        self._config, self._model, self._cursor, self._copy_to = config, model, cursor, copy_to
-        self._files = _replay_files(config)
+        self._config, self._cursor, self._ranks, self._copy_to = config, cursor, ranks, copy_to
+        self._files, self._parse = _replay_files(config), RowParser(model, config.reward.correct_at)
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
@@ -35,12 +46,16 @@ class Replay:
 
     @classmethod
     def check_rows(cls, config: Config, model: Architecture) -> None:
-        cls(config, model, DataCursor()).next(1)
+        shares = max(_size(_replay_files(config)[1]) // _CHECKED_BYTES, 1)
+        if shares == 1:
+            cls(config, model, DataCursor()).next(1)
+        else:  # One process would take minutes for the whole of a large file. The ranks check the rest together.
+            cls(config, model, DataCursor(), Ranks(count=shares))._find_rows(_replay_files(config)[1])
 
     @classmethod
-    def for_rank(cls, job: Job, rank: int) -> Self:
-        copy_to = job.folder.rollouts if job.config.run.save_rollouts and rank == 0 else None
-        return cls(job.config, job.model.architecture, job.state.cursor, copy_to)
+    def for_rank(cls, job: Job, ranks: Ranks) -> Self:
+        copy_to = job.folder.rollouts if job.config.run.save_rollouts and ranks.rank == 0 else None
+        return cls(job.config, job.model.architecture, job.state.cursor, ranks, copy_to)
 
     def open(self) -> SourceInfo:
         return SourceInfo(len(self._files), [])
@@ -49,22 +64,36 @@ class Replay:
         raise UserError("rollout.replay starts no engine, so nothing can be evaluated.")
 
     def next(self, step: int) -> Rollout:
-        """Check and index the step's file. Only one group's tokens are in memory at a time."""
-        file = _RolloutFile(self._files[step], self._model, self._config.reward.correct_at)
+        """Check and index the step's file. Each rank does that for its share, with one group's tokens at a time."""
+        path, ranks = self._files[step], self._ranks
+        addresses, groups, has_logprobs = self._find_rows(path)
         rows_by_group: dict[int, list[int]] = {}
-        has_logprobs = True
-        for number, saved in enumerate(file.read(range(len(file)))):
-            rows_by_group.setdefault(saved.group, []).append(number)
-            has_logprobs &= saved.row.logprobs is not None
-        if not has_logprobs:
-            self._refuse_if_logprobs_are_needed(file.path)
+        for number, group in enumerate(groups):
+            rows_by_group.setdefault(group, []).append(number)
+        group_rows = list(rows_by_group.values())
 
-        groups = [_summarize(list(file.read(numbers)), file.path) for numbers in rows_by_group.values()]
-        index = build_index([metadata for metadata, _ in groups], list(rows_by_group.values()))
-        metrics = training_metrics([outcome for _, outcomes in groups for outcome in outcomes])
+        def read(numbers: Iterable[int]) -> list[SavedRow]:
+            return list(format_of(path).read(path, self._parse, (addresses[number] for number in numbers)))
+
+        summaries = ranks.concatenate(lambda: [_summarize(read(rows), path) for rows in ranks.share_of(group_rows)])
+        index = build_index([metadata for metadata, _ in summaries], group_rows)
+        metrics = training_metrics([outcome for _, outcomes in summaries for outcome in outcomes])
         if self._copy_to:
-            file.copy_to(self._copy_to)
-        return Rollout(index, file.fetch, has_logprobs, self._cursor, metrics)
+            _copy(path, self._copy_to)
+        return Rollout(index, lambda rows: [saved.row for saved in read(rows)], has_logprobs, self._cursor, metrics)
+
+    def _find_rows(self, path: Path) -> tuple[list[Address], list[int], bool]:
+        """Return each row's address and group, in training order, and whether all have the sampler's log-probs."""
+
+        def scan() -> list[tuple[Address, int, bool]]:
+            rows = format_of(path).scan(path, self._parse, self._ranks.rank, self._ranks.count)
+            return [(address, saved.group, saved.row.logprobs is not None) for address, saved in rows]
+
+        found = sorted(self._ranks.concatenate(scan))
+        has_logprobs = all(has for *_, has in found)
+        if not has_logprobs:
+            self._refuse_if_logprobs_are_needed(path)
+        return [address for address, *_ in found], [group for _, group, _ in found], has_logprobs
 
     def _refuse_if_logprobs_are_needed(self, path: Path) -> None:
         if self._config.algorithm.old_logprobs == "sampler":
@@ -76,36 +105,21 @@ class Replay:
 SOURCE: type[OfflineSource] = Replay
 
 
-class _RolloutFile:
-    """Reads the rows of a saved rollout by number. It keeps only each row's line number and byte offset."""
+def _copy(path: Path, folder: Path) -> None:
+    """Copy a saved rollout, which is a file or a folder, so that it appears whole or not at all."""
+    folder.mkdir(exist_ok=True)
+    partial = partial_path(folder / path.name)
+    if path.is_file():
+        shutil.copyfile(path, partial)
+    else:
+        partial.mkdir()  # Not `copytree`, which would keep a read-only original's permissions.
+        for part in path.glob("*.parquet"):
+            shutil.copyfile(part, partial / part.name)
+    publish(partial, folder / path.name)
 
-    def __init__(self, path: Path, model: Architecture, correct_at: float) -> None:
-        self.path, self._model, self._correct_at = path, model, correct_at
-        self._lines: list[tuple[int, int]] = []
-        offset = 0
-        with path.open("rb") as file:
-            for line_number, line in enumerate(file, 1):
-                if line.strip():
-                    self._lines.append((line_number, offset))
-                offset += len(line)
 
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def read(self, numbers: Iterable[int]) -> Iterator[SavedRow]:
-        with self.path.open("rb") as file:
-            for number in numbers:
-                line_number, offset = self._lines[number]
-                file.seek(offset)
-                yield parse_line(file.readline(), f"{self.path}, line {line_number}", self._model, self._correct_at)
-
-    def fetch(self, numbers: Iterable[int]) -> list[Row]:
-        return [saved.row for saved in self.read(numbers)]
-
-    def copy_to(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        with self.path.open(encoding="utf-8") as original, atomic_write(folder / self.path.name) as copy:
-            shutil.copyfileobj(original, copy)
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.glob("*")))
 
 
 def _replay_files(config: Config) -> dict[int, Path]:
@@ -113,13 +127,20 @@ def _replay_files(config: Config) -> dict[int, Path]:
     folder = user_path(config.rollout.replay)
     if not folder.exists():
         raise missing_path("rollout.replay", folder)
-    files = by_step(folder, ".jsonl") or by_step(folder / "rollouts", ".jsonl")
+    files = _files_in(folder) or _files_in(folder / "rollouts")
     steps = config.run.steps or max(files, default=1)
     for step in range(1, steps + 1):
         if step not in files:
             hint = f" Restore it, or set run.steps={step - 1}." if step > 1 else ""
-            raise UserError(f"rollout.replay: {folder} has no {step_name(step)}.jsonl.{hint}")
+            raise UserError(f"rollout.replay: {folder} has no {step_name(step)}.jsonl or .parquet.{hint}")
     return {step: files[step] for step in range(1, steps + 1)}
+
+
+def _files_in(folder: Path) -> dict[int, Path]:
+    text, parquet = by_step(folder, ".jsonl"), by_step(folder, ".parquet")
+    if both := sorted(text.keys() & parquet.keys()):
+        raise UserError(f"rollout.replay: {folder} has {text[both[0]].name} and {parquet[both[0]].name}. Remove one.")
+    return text | parquet
 
 
 def _summarize(group: list[SavedRow], path: Path) -> tuple[GroupMetadata, list[Outcome]]:

@@ -1,14 +1,13 @@
-"""The file format of saved rollouts: one JSON object per row, in training order.
+"""The record that a saved rollout holds for each row, in either format.
 
-Each line has its own `format_version`, which is the oldest that can hold the row:
+Each record has its own `format_version`, which is the oldest that can hold the row:
 
-1. Token ids, log-probs, the reward and labels. This is assumed where a line gives no version.
+1. Token ids, log-probs, the reward and labels. This is assumed where a record gives no version.
 2. Adds `fields`, the row's named per-token arrays. Each is `{"dtype": ..., "shape": ..., "values": ...}`, or just the
    nested list of values. A version 1 reader ignores keys that it does not know, so without a new version it would
-   train without the fields and not say so. In a version 1 line `fields` is still such a key, and is ignored.
+   train without the fields and not say so. In version 1 `fields` is still such a key, and is ignored.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from numpy.typing import NDArray
 
 from megarl.core.errors import UserError
 from megarl.core.records import Floats, Group, Ints, Row, Score
-from megarl.data.reading.text import parse_json_line
 from megarl.models.architecture import Architecture
 
 FORMAT_VERSION = 2  # The newest that can be read.
@@ -29,7 +27,7 @@ _FIELD_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integer
 
 @dataclass(frozen=True)
 class SavedRow:
-    """One line of a saved rollout."""
+    """One row of a saved rollout."""
 
     row: Row
     group: int
@@ -39,8 +37,8 @@ class SavedRow:
     answer: str
 
 
-def group_lines(group: Group, number: int, first_episode: int, weight_version: int) -> Iterator[str]:
-    """Yield a line for each trained row of group `number`. `weight_version` is that of the weights that train on it."""
+def group_records(group: Group, number: int, first_episode: int, weight_version: int) -> Iterator[dict[str, Any]]:
+    """Yield a record for each trained row of group `number`. `weight_version` is that of the weights that it trains."""
     for episode_number, episode in enumerate(group.scored, first_episode):
         for row in episode.rows:
             oldest_version = weight_version if row.versions is None else int(row.versions.min(initial=weight_version))
@@ -57,51 +55,60 @@ def group_lines(group: Group, number: int, first_episode: int, weight_version: i
                 "response": episode.text,
                 "truncated": row.truncated,
                 "weight_version": oldest_version,
-                "prompt_ids": row.prompt_ids.tolist(),
-                "output_ids": row.output_ids.tolist(),
-                "logprobs": None if row.logprobs is None else row.logprobs.tolist(),
+                "prompt_ids": row.prompt_ids,
+                "output_ids": row.output_ids,
+                "logprobs": row.logprobs,
             }
-            if row.versions is not None and len(set(row.versions)) > 1:
-                record["weight_versions"] = row.versions.tolist()
+            if row.versions is not None and (row.versions != row.versions[:1]).any():
+                record["weight_versions"] = row.versions
             if episode.transcript and row is episode.rows[-1]:
                 record["transcript"] = episode.transcript
             if row.fields:
                 record["fields"] = {
-                    name: {"dtype": array.dtype.name, "shape": array.shape, "values": array.tolist()}
+                    name: {"dtype": array.dtype.name, "shape": array.shape, "values": array}
                     for name, array in row.fields.items()
                 }
-            yield json.dumps(record, default=str) + "\n"
+            yield record
 
 
-def parse_line(line: bytes, place: str, model: Architecture, correct_at: float) -> SavedRow:
-    """Parse and check the line at `place`. If it lacks `correct`, a reward of at least `correct_at` is correct."""
-    record = _Record(parse_json_line(line, place), place)
-    version = record.typed("format_version", (int, type(None)), "a whole number") or 1
-    if version > FORMAT_VERSION:
-        raise UserError(f"{place} has format version {version}; this megarl reads {FORMAT_VERSION}. Upgrade megarl.")
-    prompt, output = record.token_ids("prompt_ids", model.vocabulary), record.token_ids("output_ids", model.vocabulary)
-    if not len(prompt):
-        raise UserError(f"{place}: `prompt_ids` is empty, so nothing predicts the first output token.")
-    if (length := len(prompt) + len(output)) > model.context:
-        raise UserError(
-            f"{place}: the row has {length} tokens, and the model's context has {model.context}. Remove the row, or "
-            "set model.path to the model that sampled it."
+@dataclass(frozen=True)
+class RowParser:
+    """Checks records against the model that trains on them, and turns them into rows."""
+
+    model: Architecture
+    correct_at: float  # Where a record lacks `correct`, a reward of at least this is correct.
+
+    def __call__(self, values: dict[str, Any], place: str) -> SavedRow:
+        """Return the row of the record at `place`, or raise a UserError that names that place."""
+        record = _Record(values, place)
+        version = record.typed("format_version", (int, type(None)), "a whole number") or 1
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{place} has format version {version}; this megarl reads {FORMAT_VERSION}. Upgrade megarl."
+            )
+        prompt, output = (record.token_ids(key, self.model.vocabulary) for key in ("prompt_ids", "output_ids"))
+        if not len(prompt):
+            raise UserError(f"{place}: `prompt_ids` is empty, so nothing predicts the first output token.")
+        if (length := len(prompt) + len(output)) > self.model.context:
+            raise UserError(
+                f"{place}: the row has {length} tokens, and the model's context has {self.model.context}. Remove the "
+                "row, or set model.path to the model that sampled it."
+            )
+        score, logprobs = record.score(self.correct_at), record.logprobs(len(output))
+        fields = record.fields(len(output)) if version >= _VERSION_WITH_FIELDS else {}
+        return SavedRow(
+            Row(prompt, output, logprobs, bool(record.values.get("truncated")), fields=fields),
+            record.typed("group", (int,), "a whole number"),
+            record.typed("episode", (int, str, type(None)), "a whole number or text"),
+            score,
+            str(record.values.get("kind") or ""),
+            str(record.values.get("answer")),
         )
-    score, logprobs = record.score(correct_at), record.logprobs(len(output))
-    fields = record.fields(len(output)) if version >= _VERSION_WITH_FIELDS else {}
-    return SavedRow(
-        Row(prompt, output, logprobs, bool(record.values.get("truncated")), fields=fields),
-        record.typed("group", (int,), "a whole number"),
-        record.typed("episode", (int, str, type(None)), "a whole number or text"),
-        score,
-        str(record.values.get("kind") or ""),
-        str(record.values.get("answer")),
-    )
 
 
 @dataclass(frozen=True)
 class _Record:
-    """A line's JSON object. Each method returns a checked value, or raises a UserError that names the line."""
+    """A record as it was read. Each method returns a checked value, or raises a UserError that names its place."""
 
     values: dict[str, Any]
     place: str
@@ -114,8 +121,8 @@ class _Record:
         return value
 
     def token_ids(self, key: str, vocabulary: int) -> Ints:
-        ids = self.typed(key, (list,), "a list of token ids")
-        if not all(type(i) is int and 0 <= i < vocabulary for i in ids):
+        ids = _numbers(self.typed(key, (list, np.ndarray), "a list of token ids"), kinds="iu")
+        if ids is None or not ((ids >= 0) & (ids < vocabulary)).all():
             raise UserError(f"{self.place}: `{key}` must be ids below {vocabulary}. Is it another model's?")
         return np.array(ids, np.int32)
 
@@ -127,10 +134,11 @@ class _Record:
         return Score(float(reward), correct, "timeout" if self.values.get("status") == "timeout" else "ok")
 
     def logprobs(self, tokens: int) -> Floats | None:
-        logprobs = self.typed("logprobs", (list, type(None)), "a list of numbers")
-        if logprobs is None:
+        saved = self.typed("logprobs", (list, np.ndarray, type(None)), "a list of numbers")
+        if saved is None:
             return None
-        if len(logprobs) != tokens or not all(type(x) in (int, float) and math.isfinite(x) for x in logprobs):
+        logprobs = _numbers(saved, kinds="iuf")
+        if logprobs is None or len(logprobs) != tokens or not np.isfinite(logprobs).all():
             raise UserError(f"{self.place}: `logprobs` must hold a number for each of `output_ids`.")
         return np.array(logprobs, np.float32)
 
@@ -150,3 +158,11 @@ class _Record:
         if array.dtype.kind not in _FIELD_KINDS or array.shape[:1] != (tokens,):
             raise UserError(problem)
         return array
+
+
+def _numbers(values: list[Any] | NDArray[Any], kinds: str) -> NDArray[Any] | None:
+    """Return a list as an array, or None unless it holds only numbers whose NumPy kind is among `kinds`."""
+    if isinstance(values, list) and not set(map(type, values)) <= {int, float}:  # NumPy would take True for 1.
+        return None
+    array = np.asarray(values) if len(values) else np.zeros(0, int)
+    return array if array.dtype.kind in kinds else None
