@@ -75,8 +75,7 @@ def _kernel_options(kernels: Kernels) -> dict[str, Any]:
         "transformer_impl": "transformer_engine" if kernels.te else "local",
         "bias_activation_fusion": kernels.gpu_fusions,
         "gradient_accumulation_fusion": kernels.fused_accumulation,
-        # With the cache, each call of a schedule would overwrite the gradients of the calls before it,
-        # and the FP8 copies would stay on a GPU that the servers need.
+        # With the cache, the weights' FP8 copies would stay on a GPU that the servers need.
         "disable_parameter_transpose_cache": True,
     }
     if kernels.fp8_recipe:

@@ -463,7 +463,8 @@ _PERFORMANCE = {
         _NOT_IN_REPLAY,
     ),
     "time/packing": Metric(
-        "This is the part of `time/update` that rank 0 spent planning micro-batches, fetching rows and packing them.",
+        "This is the part of `time/update` that rank 0 spent planning micro-batches, fetching rows and packing them. "
+        "Packing that ran beside the model does not count.",
         _SECONDS,
         _EVERY_STEP,
     ),

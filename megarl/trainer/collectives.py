@@ -1,13 +1,15 @@
-"""Collectives on Python objects, and helpers that turn one rank's error into an error on every rank.
+"""Collectives on Python values, and helpers that turn one rank's error into an error on every rank.
 
 They use gloo, so a rank that waits in one runs no kernel on its GPU. Every rank must make the same calls.
 """
 
+import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 
 from megarl.core.errors import MegarlError, RunError
@@ -22,10 +24,32 @@ def is_rank_zero() -> bool:
 
 
 def gather_all[T](value: T) -> list[T]:
-    """Return every rank's `value`, in rank order."""
+    """Return every rank's `value`, in rank order. Each rank unpickles them all, so keep this out of a step."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def all_reduce(values: Sequence[float], operation: Any = dist.ReduceOp.SUM) -> list[float]:
+    """Reduce each of the numbers over all ranks, in float64."""
+    tensor = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(tensor, operation)
+    return tensor.tolist()
+
+
+def first_of[T](value: T | None) -> T | None:
+    """Return the first rank's `value` that is not None. If there is none, this costs an all-reduce of one number."""
+    no_rank = dist.get_world_size()
+    (source,) = all_reduce([no_rank if value is None else dist.get_rank()], dist.ReduceOp.MIN)
+    return None if source == no_rank else _broadcast(value, int(source))
+
+
+def union_of[T](items: Collection[T]) -> list[T]:
+    """Return the items that any rank has, in order of first appearance. Only ranks that add some send theirs."""
+    union: list[T] = []
+    while more := first_of([item for item in items if item not in union] or None):
+        union += more
+    return union
 
 
 def failure_of[**P](action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> MegarlError | None:
@@ -34,10 +58,10 @@ def failure_of[**P](action: Callable[P, object], *args: P.args, **kwargs: P.kwar
     try:
         action(*args, **kwargs)
     except MegarlError as error:
-        failure = error
+        failure = copy.copy(error)  # The copy has no traceback, whose frames may hold tensors.
     except OSError as error:
         failure = RunError(str(error))
-    if failure := next(filter(None, gather_all(failure)), None):
+    if failure := first_of(failure):
         failure.is_on_all_ranks = True
     return failure
 
@@ -91,7 +115,7 @@ def wait_for_rank_zero[T](action: Callable[[], T]) -> T:
     return run_on_rank_zero(run_with_heartbeats)
 
 
-def _broadcast[T](value: T) -> T:
+def _broadcast[T](value: T, source: int = 0) -> T:
     values: list[Any] = [value]
-    dist.broadcast_object_list(values)
+    dist.broadcast_object_list(values, source)
     return cast(T, values[0])

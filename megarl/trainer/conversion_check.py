@@ -15,7 +15,7 @@ from megarl.config.schema import ParallelConfig
 from megarl.core.records import Row
 from megarl.models.megatron_model import initialize_groups
 from megarl.planning.layout import plan_layout
-from megarl.trainer.batching.microbatch import build_microbatch
+from megarl.trainer.batching.microbatch import pack_rows, upload
 
 _TOKENS = 32
 
@@ -39,7 +39,7 @@ def logit_difference(megatron: ModelFolder, hf: ModelFolder, rounding: torch.dty
         initialize_groups(layout, timedelta(minutes=10))
         model = load_model(megatron, layout, torch.float32, torch.device("cpu"))
         round_in_place(model.chunks[0].parameters())
-        batch = build_microbatch(np.zeros(1, int), [Row(ids[:1], ids[1:])], model, share_prefixes=False)
+        batch = upload(pack_rows(np.zeros(1, int), [Row(ids[:1], ids[1:])], model, share_prefixes=False), model)
         megatron_logits = model.chunks[0](batch.tokens, None, None, packed_seq_params=batch.attention)
         del model
         dist.destroy_process_group()

@@ -45,7 +45,7 @@ class CriticUpdates:
     def update(self, minibatch: MiniBatch, lr: float) -> None:
         """Take one optimizer step of the critic on a mini-batch."""
         data, config, rows = self._data, self._config.critic, minibatch.rows
-        local = data.distribute(np.intersect1d(rows, data.nonempty_rows))
+        local = data.distribute(rows[data.index.output_length[rows] > 0])
         old_values, returns = self.values.fetch(local.plan), self._returns.fetch(local.plan)
         aggregate = Aggregator("token-mean", len(rows), int(data.index.output_length[rows].sum()), 1)
 

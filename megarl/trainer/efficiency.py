@@ -14,7 +14,7 @@ from megarl.core.files import step_name
 from megarl.core.records import Metrics, RolloutIndex
 from megarl.planning.flops import GPUS
 from megarl.planning.job import Job
-from megarl.trainer.collectives import gather_all
+from megarl.trainer.collectives import all_reduce
 
 
 def efficiency(job: Job, index: RolloutIndex, metrics: Metrics) -> Metrics:
@@ -25,7 +25,7 @@ def efficiency(job: Job, index: RolloutIndex, metrics: Metrics) -> Metrics:
         "speed/update_tokens": metrics["train/row_tokens"] / metrics["time/update"],
         "speed/shared": 1 - metrics["train/tokens"] / metrics["train/row_tokens"] if metrics["train/row_tokens"] else 0,
         "speed/tflops": tflops,
-        "memory/peak_gib": max(gather_all(_peak_bytes(job.on_gpu))) / 2**30,
+        "memory/peak_gib": all_reduce([_peak_bytes(job.on_gpu)], dist.ReduceOp.MAX)[0] / 2**30,
     }
     if gpu := next((gpu for name, gpu in GPUS.items() if name in job.machines[0].gpu_name), None):
         result["speed/mfu"] = tflops / gpu.tflops

@@ -1,13 +1,12 @@
 """A trained model, the policy or the critic, together with its optimizer."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from megarl.config.schema import OptimConfig
 from megarl.core.errors import RunError
 from megarl.planning.job import OptimizerProgress
-from megarl.trainer.batching.microbatch import LazyBatch
+from megarl.trainer.batching.loader import MicroBatchLoader
 from megarl.trainer.guarded_loss import GuardedLoss
 from megarl.trainer.model_runner import Loss, ModelRunner
 from megarl.trainer.optimizer import Optimizer
@@ -25,7 +24,7 @@ class Learner:
         self.progress = OptimizerProgress()
         self._loss_name = loss_name
 
-    def update(self, microbatches: Sequence[LazyBatch], loss: Loss, lr: float) -> float:
+    def update(self, microbatches: MicroBatchLoader, loss: Loss, lr: float) -> float:
         """Accumulate gradients over the micro-batches, take one optimizer step, and return the gradient norm.
 
         The step is skipped if the norm is not finite. Too many skipped steps in a row end the run.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megarl.algorithms.objectives.interface import TokenLoss
 from megarl.core.records import Metrics
-from megarl.trainer.collectives import gather_all
+from megarl.trainer.collectives import all_reduce, union_of
 
 _ALWAYS_LOGGED = ("train/loss", "train/rows", "train/tokens", "train/row_tokens", "train/flops")
 _NOT_A_MEAN = -1  # The token count of a metric that is a plain sum.
@@ -87,19 +87,18 @@ class MetricAccumulator:
 
     def _reduce_over_ranks(self) -> Metrics:
         """Return the sums and the means over all data-parallel ranks. A mean over no tokens is left out."""
-        names = list(self._sums)
-        numbers = _to_host([*self._sums.values(), *(self._counts.get(name, _NOT_A_MEAN) for name in names)])
-        local = {name: (numbers[n], int(numbers[len(names) + n])) for n, name in enumerate(names)}
         # The tensor- and context-parallel ranks of a replica hold the same values, so only the first contributes.
         is_first = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
-        by_rank = gather_all(local if is_first else {})
-        metrics = {}
-        for name in dict.fromkeys(name for entries in by_rank for name in entries):
-            total = sum(entries[name][0] for entries in by_rank if name in entries)
-            count = sum(entries[name][1] for entries in by_rank if name in entries)
-            if count:
-                metrics[name] = total / count if count > 0 else total
-        return metrics
+        sums = self._sums if is_first else {}
+        names = union_of(sums)  # An objective may report a metric on some ranks only.
+        local_counts = [self._counts.get(name, _NOT_A_MEAN) if name in sums else 0 for name in names]
+        numbers = all_reduce(_to_host([*(sums.get(name, 0) for name in names), *local_counts]))
+        totals, counts = numbers[: len(names)], numbers[len(names) :]
+        return {
+            name: total / count if count > 0 else total
+            for name, total, count in zip(names, totals, counts, strict=True)
+            if count
+        }
 
 
 def _to_host(values: list[Tensor | float]) -> list[float]:

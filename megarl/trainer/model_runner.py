@@ -1,6 +1,6 @@
 """Running micro-batches through Megatron's pipeline schedules, with or without the backward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
 from megarl.models.megatron_model import Model
-from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch
+from megarl.trainer.batching.loader import MicroBatchLoader
+from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.head import Head
 from megarl.trainer.stop_poller import StopPoller
 
@@ -32,11 +34,22 @@ def _no_grad_sync(modules: list[Any]) -> Iterator[None]:
         yield
 
 
+def _skip_microbatch(module: Any) -> tuple[Tensor, Callable[..., Any]]:
+    """Stand in for a forward step. One number passes along the pipeline and back, so that its messages still match."""
+    decoder = get_attr_wrapped_model(module, "decoder")
+    if decoder.pre_process:
+        output = next(module.parameters()).new_zeros(1, 1, 1, dtype=decoder.config.pipeline_dtype)
+    else:
+        output = decoder.input_tensor.clone()
+    return output, lambda output, **_: (output.sum(), torch.tensor(0, dtype=torch.int), {})
+
+
 @dataclass(frozen=True)
 class ModelRunner:
     """Runs one model's forward and backward passes. Every rank must make the same calls.
 
-    A pass polls for a stop request every few micro-batches, and so may raise `Preempted` on all ranks.
+    A pass is one run of Megatron's schedule, so a pipeline fills and drains once. After a stop request it skips the
+    micro-batches that have not started, and raises `Preempted` on all ranks.
     """
 
     model: Model
@@ -45,7 +58,7 @@ class ModelRunner:
     stop_poller: StopPoller | None = None
 
     @torch.no_grad()
-    def forward[T](self, batches: Sequence[LazyBatch], collect: Callable[[MicroBatch, Tensor], T]) -> list[T]:
+    def forward[T](self, batches: MicroBatchLoader, collect: Callable[[MicroBatch, Tensor], T]) -> list[T]:
         """Run the model without gradients, and return what `collect` returns for each micro-batch.
 
         `collect` runs on the last pipeline stage only. It gets log-probs or values, [rows, longest response].
@@ -54,12 +67,9 @@ class ModelRunner:
         def finish(batch: MicroBatch, output: Tensor, non_loss_data: bool) -> T:
             return collect(batch, output[0])
 
-        results: list[T] = []
-        for interval in self._polling_intervals(batches):
-            results += self._run_schedule(self.model.chunks, interval, finish, forward_only=True)
-        return results
+        return self._run_pass(self.model.chunks, batches, finish, forward_only=True)
 
-    def backward(self, modules: list[Any], batches: Sequence[LazyBatch], loss: Loss) -> None:
+    def backward(self, modules: list[Any], batches: MicroBatchLoader, loss: Loss) -> None:
         """Run the forward and backward passes, and reduce the gradients. `modules` are the model's chunks in DDP."""
 
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -67,50 +77,43 @@ class ModelRunner:
             tokens = torch.tensor(len(batch.predictions.local), dtype=torch.int)
             return loss(batch, *output), tokens, {}
 
-        no_sync = partial(_no_grad_sync, modules)
-        for interval in self._polling_intervals(batches):
-            # An overlapped gradient reduction must not start before the last micro-batch of the last interval.
-            is_last = interval[-1] is batches[-1]
-            self.model.config.no_sync_func = no_sync if is_last else None
-            with nullcontext() if is_last else no_sync():
-                self._run_schedule(modules, interval, finish, forward_only=False)
+        # An overlapped gradient reduction must not start before the last micro-batch.
+        self.model.config.no_sync_func = partial(_no_grad_sync, modules)
+        self._run_pass(modules, batches, finish, forward_only=False)
         self.model.config.no_sync_func = None
-        if batches:
-            # It gets no token count, since each loss is already divided by the mini-batch's denominator.
-            finalize_model_grads(modules, num_tokens=None)
 
-    def _polling_intervals(self, batches: Sequence[LazyBatch]) -> Iterator[Sequence[LazyBatch]]:
-        """Yield a few micro-batches at a time, and poll for a stop request after each set.
-
-        A pipeline drains before each poll, so its intervals are long enough to make that cheap.
-        """
-        size = 16 * self.model.layout.pp if self.model.layout.pp > 1 else 4
-        for start in range(0, len(batches), size):
-            yield batches[start : start + size]
-            if self.stop_poller:
-                self.stop_poller.poll()
-
-    def _run_schedule(
-        self, modules: list[Any], batches: Sequence[LazyBatch], finish: Callable[..., Any], forward_only: bool
+    def _run_pass(
+        self, modules: list[Any], batches: MicroBatchLoader, finish: Callable[..., Any], forward_only: bool
     ) -> list[Any]:
         """Run Megatron's schedule once, and return what `finish` makes of each micro-batch's output."""
+        if not batches:  # Every rank has the same number.
+            return []
 
-        def forward_step(remaining: Iterator[LazyBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
-            batch = next(remaining)()
+        def forward_step(numbers: Iterator[int], module: Any) -> tuple[Tensor, Callable[..., Any]]:
+            number = next(numbers)
+            # The last one is never skipped: it starts the gradient reduction, which a faster replica may be waiting in.
+            if not should_run(number) and number < len(batches) - 1:
+                return _skip_microbatch(module)
+            batch = load(number)
             predict = partial(self._predict, batch)
             output = module(batch.tokens, None, None, packed_seq_params=batch.attention, output_processor=predict)
             return output, partial(finish, batch)
 
-        results: list[Any] = get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in modules],
-            model=modules,
-            num_microbatches=len(batches),
-            seq_length=self.model.layout.token_multiple,  # Unused, since stages send each other their shapes.
-            micro_batch_size=1,
-            forward_only=forward_only,
-            collect_non_loss_data=forward_only,
-        )
+        polling = self.stop_poller.polling(self.model) if self.stop_poller else nullcontext(lambda _: True)
+        with polling as should_run, batches.prefetching() as load:
+            results: list[Any] = get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(range(len(batches))) for _ in modules],
+                model=modules,
+                num_microbatches=len(batches),
+                seq_length=self.model.layout.token_multiple,  # Unused, since stages send each other their shapes.
+                micro_batch_size=1,
+                forward_only=forward_only,
+                collect_non_loss_data=forward_only,
+            )
+            if not forward_only:
+                # It gets no token count, since each loss is already divided by the mini-batch's denominator.
+                finalize_model_grads(modules, num_tokens=None)
         return results
 
     def _predict(

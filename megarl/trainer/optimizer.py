@@ -44,6 +44,8 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(megatron_config, self.modules, config_overrides={})
         # Megatron has one optimizer for the dense weights and one for the experts.
         self.parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._megatron.chained_optimizers:
+            part._defer_param_sync = True  # Each would all-gather the other's weights too, so `step` does it once.
         for adam, _, parameter in self._parameters():
             adam.state[parameter].update({name: torch.zeros_like(parameter) for name in _MOMENTS})
         self.set_updates(0)
@@ -94,6 +96,8 @@ class Optimizer:
                 for _, group, _ in self._parameters():
                     group["lr"] = lr
                 self._megatron.step_with_ready_grads()
+                for module in self.modules:
+                    module.start_param_sync()  # It is synchronous, since the gather is not overlapped.
         return norm
 
     def _gradient_norm(self) -> Tensor:

@@ -36,14 +36,15 @@ class PerTokenStore:
     def fetch(self, plan: Plan) -> dict[int, Floats]:
         """Return the values of the rows that `plan` gives this rank, or nothing outside the last pipeline stage.
 
-        Every rank must call this, since it is an all-to-all between the data-parallel ranks.
+        Every rank must call this, since it is an all-to-all between the data-parallel ranks if any row has moved.
         """
         if not (plan[0] and is_last_stage()):  # Every rank has the same number of micro-batches.
             return {}
-        if len(plan) == 1:
+        wanted = rows_by_rank(plan)
+        if all((self._owner[rows] == rank).all() for rank, rows in enumerate(wanted)):
             return self.local_values
         group = parallel_state.get_data_parallel_group_gloo()  # The values are on the host, and are wanted there.
-        wanted, me = rows_by_rank(plan), group.rank()
+        me = group.rank()
         outgoing = [rows[self._owner[rows] == me] for rows in wanted]
         incoming = [wanted[me][self._owner[wanted[me]] == rank] for rank in range(len(plan))]
         sent = np.concatenate(

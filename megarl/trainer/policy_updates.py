@@ -99,7 +99,7 @@ class PolicyUpdates:
             if objective.uses_statistics:
                 inputs = replace(inputs, statistics=statistics.for_rows(batch, minibatch, inputs, scope_totals))
             if self._config.correction != "none":
-                inputs = replace(inputs, weights=self._importance_weights(inputs, batch.pad(local.sampler_logprobs())))
+                inputs = replace(inputs, weights=self._importance_weights(inputs, batch.pad(local.sampler_logprobs)))
             result = objective.total_loss(inputs, aggregate)
             self._record(batch, result)
             if is_first:
@@ -120,7 +120,7 @@ class PolicyUpdates:
 
     def _old_logprobs(self, local: LocalBatch, annotations: Annotations) -> dict[int, Floats]:
         if self._config.algorithm.old_logprobs == "sampler":
-            return local.sampler_logprobs()
+            return local.sampler_logprobs
         return annotations.old_logprobs.fetch(local.plan)
 
     def _field(self, name: str, local: LocalBatch, annotations: Annotations) -> TokenField:

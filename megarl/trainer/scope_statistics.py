@@ -12,7 +12,8 @@ from torch import Tensor
 
 from megarl.algorithms.objectives.interface import LossInputs, Objective
 from megarl.core.records import Floats, Ints
-from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch
+from megarl.trainer.batching.loader import MicroBatchLoader
+from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.batching.packing import Plan
 from megarl.trainer.collectives import call_plugin
 from megarl.trainer.guarded_loss import DeferredError
@@ -37,7 +38,7 @@ class ScopeStatistics:
         return sum(map(len, scopes)) > len({scope for batch in scopes for scope in batch})
 
     def sum_over_ranks(
-        self, runner: ModelRunner, microbatches: list[LazyBatch], minibatch: MiniBatch, old: dict[int, Floats] | None
+        self, runner: ModelRunner, microbatches: MicroBatchLoader, minibatch: MiniBatch, old: dict[int, Floats] | None
     ) -> Tensor | None:
         """Run a forward pass without gradients, and return every scope's sums, [scopes, ...], on the last stage.
 

@@ -1,7 +1,7 @@
 """One step's rollout as the trainer sees it: its mini-batches, and this rank's part of any set of its rows."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from megarl.config.schema import TrainConfig
 from megarl.core.records import Floats, Ints, Rollout, Row
 from megarl.models.megatron_model import Model
 from megarl.planning.flops import Flops
-from megarl.trainer.batching.microbatch import LazyBatch, MicroBatch, build_microbatch
+from megarl.trainer.batching.loader import MicroBatchLoader
+from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.batching.packing import Plan, plan_microbatches
 from megarl.trainer.collectives import run_on_all_ranks
 from megarl.trainer.metric_accumulator import MetricAccumulator
@@ -37,8 +38,9 @@ class LocalBatch:
     plan: Plan  # Every rank's micro-batches.
     rows: dict[int, Row]  # This rank's rows, by row number.
 
+    @cached_property
     def sampler_logprobs(self) -> dict[int, Floats]:
-        """Return the sampler's log-probs by row number, for the rows that have them."""
+        """The sampler's log-probs by row number, for the rows that have them."""
         return {number: row.logprobs for number, row in self.rows.items() if row.logprobs is not None}
 
 
@@ -70,10 +72,11 @@ class StepData:
             fetched = run_on_all_ranks(lambda: self.rollout.fetch(local))
         return LocalBatch(plan, dict(zip(local, fetched, strict=True)))
 
-    def microbatches(self, local: LocalBatch, model: Model) -> list[LazyBatch]:
+    def microbatches(self, local: LocalBatch, model: Model) -> MicroBatchLoader:
         """Return this rank's micro-batches as `model` needs them, with its own rotary embedding. No collective."""
         planned = local.plan[parallel_state.get_data_parallel_rank()]
-        return [partial(self._build, numbers, local, model) for numbers in planned]
+        timing = partial(self.metrics.timing, "time/packing")
+        return MicroBatchLoader(planned, local.rows, model, self._config.share_prefixes, timing)
 
     def forward(self, runner: ModelRunner, local: LocalBatch, record_gap: bool = False) -> PerTokenStore:
         """Run a model without gradients, and return its log-prob or value for each output token of the rows.
@@ -102,9 +105,5 @@ class StepData:
         `logprobs` is [rows, longest response], like `batch.mask`.
         """
         if self.rollout.has_logprobs:
-            gap = (logprobs - batch.pad(local.sampler_logprobs())).abs()
+            gap = (logprobs - batch.pad(local.sampler_logprobs)).abs()
             self.metrics.add_mean("rollout/logprob_gap", gap, batch.mask)
-
-    def _build(self, numbers: Ints, local: LocalBatch, model: Model) -> MicroBatch:
-        with self.metrics.timing("time/packing"):
-            return build_microbatch(numbers, [local.rows[n] for n in numbers], model, self._config.share_prefixes)

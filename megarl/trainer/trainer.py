@@ -138,7 +138,7 @@ class Trainer:
         """Return each token's old log-prob minus its reference log-prob, for this rank's rows."""
         # No row is dropped with a critic, so the two passes gave this rank the same rows.
         is_from_sampler = self._config.algorithm.old_logprobs == "sampler"
-        old = local.sampler_logprobs() if is_from_sampler else old_logprobs.local_values
+        old = local.sampler_logprobs if is_from_sampler else old_logprobs.local_values
         return {row: old[row] - logprobs for row, logprobs in reference.local_values.items()}
 
     def _allocate_host_copies(self) -> None:

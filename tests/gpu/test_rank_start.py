@@ -65,7 +65,8 @@ def with_flash_attention_4(fault, stop):
     def forward(*inputs):
         if is_faulty and attention.current_flash_attention_impl():
             assert fault != "raises", "unsupported head size"
-            return (working(*inputs)[0] * (2 if fault == "wrong" else 1),)
+            output, *state = working(*inputs)
+            return output * (2 if fault == "wrong" else 1), *state
         return working(*inputs)
 
     attention.register_flash_attention_impl("FA4", register_fn=register)
@@ -130,9 +131,10 @@ def test_torchs_calls_fit_the_installed_flash_attention_4(monkeypatch):
     monkeypatch.setattr(_fa4, "_fa4_common_support_error", lambda *_, **__: None)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", _fa4._fa4_flash_attention_forward_impl)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", _fa4._fa4_flash_attention_backward_impl)
-    runs = varlen_attention.VarlenPlan(torch.tensor([0, 5, 8]), torch.tensor([0, 5, 10]), 5, 5, torch.arange(10) % 8)
+    bounds = torch.tensor([0, 5, 8]), torch.tensor([0, 5, 10])
+    runs = varlen_attention.KernelCall(slice(0, 8), *bounds, 5, 5, torch.arange(10) % 8)
     inputs = [torch.zeros(8, heads, 64, requires_grad=True) for heads in (4, 2, 2)]
-    varlen_attention.varlen_attention(*inputs, runs).sum().backward()
+    varlen_attention.varlen_attention(*inputs, varlen_attention.VarlenPlan([runs])).sum().backward()
     assert len(calls) == 2
     for arguments in calls.values():
         assert arguments["causal"] and arguments["cu_seqlens_q"] is runs.query_bounds

@@ -9,6 +9,7 @@ import torch
 from megarl.core.errors import RunError
 from megarl.models.attention.tree import QueryRun
 from megarl.models.attention.varlen import check_varlen_attention, plan_runs, varlen_attention
+from megarl.models.blocks.self_attention import MAX_GATHERED_KEYS
 from megarl.trainer.batching.tree import build_tree
 from tests.planning.shapes import MODEL
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
@@ -18,15 +19,16 @@ from tests.support.ranks import replay
 CPU = torch.device("cpu")
 
 
+@pytest.mark.parametrize("budget", [1, 60, 10_000])
 @pytest.mark.parametrize("share", [True, False])
-def test_attention_over_query_runs_equals_a_dense_mask(share, monkeypatch):
+def test_attention_over_query_runs_equals_a_dense_mask(share, budget, monkeypatch):
     stand_in_for_the_kernel(monkeypatch.setattr)
     tree = build_tree([np.array(row["prompt_ids"] + row["output_ids"]) for row in STEPS[0]], share, multiple=16)
     size, visible = len(tree.tokens), torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
     for path in [*tree.paths, np.arange(tree.size, size)]:
         for n, token in enumerate(path):
             visible[token, path[: n + 1]] = True
-    runs = plan_runs([QueryRun(s.start, s.length, s.path) for s in tree.segments], size, CPU)
+    runs = plan_runs([QueryRun(s.start, s.length, s.path) for s in tree.segments], size, CPU, budget)
     inputs = [torch.randn(size, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     dense = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(0, 1) for x in inputs), visible, enable_gqa=True
@@ -34,7 +36,14 @@ def test_attention_over_query_runs_equals_a_dense_mask(share, monkeypatch):
     ours, grad = varlen_attention(*inputs, runs), torch.randn(size, 4, 8)
     torch.testing.assert_close(ours, dense.transpose(0, 1))
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs, grad) for x in (ours, dense.transpose(0, 1))))
-    assert (runs.keys is None) == (not share)
+    assert all((call.keys is None) == (not share) for call in runs.calls)
+    assert (len(runs.calls) > 1) == (share and budget < 10_000)
+
+
+def test_no_call_gathers_more_keys_than_the_budget_for_64_samples_of_a_long_prompt():
+    tree = build_tree([np.r_[np.zeros(30_000, int), n, n] for n in range(1, 65)], share_prefixes=True)
+    plan = plan_runs([QueryRun(s.start, s.length, s.path) for s in tree.segments], tree.size, CPU)
+    assert [len(call.keys) for call in plan.calls] == [8 * 30_002] * 8 and 9 * 30_002 > MAX_GATHERED_KEYS
 
 
 @pytest.mark.parametrize(
@@ -60,9 +69,10 @@ def test_the_self_check_catches_a_top_left_mask(monkeypatch):
         check_varlen_attention(MODEL, CPU)
 
 
-def test_the_real_kernel_call_runs_on_the_meta_device():
+@pytest.mark.parametrize("budget", [5, 10])
+def test_the_real_kernel_call_runs_on_the_meta_device(budget):
     meta = torch.device("meta")
-    runs = plan_runs([QueryRun(0, 5, np.arange(5)), QueryRun(5, 3, np.r_[:2, 5:8])], 8, meta)
+    runs = plan_runs([QueryRun(0, 5, np.arange(5)), QueryRun(5, 3, np.r_[:2, 5:8])], 8, meta, budget)
     inputs = [torch.empty(8, n, 64, dtype=torch.bfloat16, device=meta, requires_grad=True) for n in (4, 2, 2)]
     output = varlen_attention(*inputs, runs)
     assert [x.shape for x in (output, *torch.autograd.grad(output.sum(), inputs))] == [

@@ -22,12 +22,16 @@ def attend(query, key, value, runs, bottom_right=True):
 
 
 def stand_in_for_the_kernel(set_attribute=setattr, bottom_right=True):
+    def forward(query, key, value, runs):
+        return attend(query, key, value, runs, bottom_right), runs.key_bounds  # The second takes the place of the LSE.
+
     def backward(grad, inputs, results, runs):
+        assert results[0].shape == grad.shape and torch.equal(results[1], runs.key_bounds), "not this call's results"
         with torch.enable_grad():
             inputs = [tensor.detach().requires_grad_() for tensor in inputs]
             return torch.autograd.grad(attend(*inputs, runs, bottom_right), inputs, grad)
 
-    set_attribute(varlen_attention, "kernel_forward", lambda *inputs: (attend(*inputs, bottom_right),))
+    set_attribute(varlen_attention, "kernel_forward", forward)
     set_attribute(varlen_attention, "kernel_backward", backward)
 
 

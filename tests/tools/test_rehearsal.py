@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
@@ -18,6 +19,8 @@ from megarl.config.load import load_any_config
 from megarl.core.errors import RunError
 from megarl.models.families import read_architecture
 from megarl.planning.hardware import head_chunk
+from megarl.planning.layout import plan_layout
+from megarl.planning.memory import rank_parameters
 from megarl.planning.plan import plan, spread_gpus
 from megarl.trainer.head import Head
 from tests.planning.test_plan import GPU_RECIPES, published_gpus, published_model
@@ -40,6 +43,11 @@ TIED = {
 EXPERTS = {
     "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768,
     "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+}  # fmt: skip
+# That of Qwen3-235B-A22B.
+LARGE = EXPERTS | {
+    "hidden_size": 4096, "moe_intermediate_size": 1536, "num_hidden_layers": 94, "num_attention_heads": 64,
+    "num_experts_per_tok": 8, "max_position_embeddings": 40960,
 }  # fmt: skip
 
 
@@ -130,9 +138,10 @@ LAYOUTS = {
     "critic-reference-offloading": (TIED, 2, 4, f"{PPO} {OFFLOADING}"),
     "experts-in-a-pipeline": (EXPERTS, 2, 64, "parallel.pp=2 parallel.ep=32 fp8.rollout=true"),
     "context-parallel": (QWEN2, 3, 8, "parallel.cp=2 train.recompute=none algorithm.kl_coef=0.1"),
-    "long-shared-prompts": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=16"),
+    "long-shared-prompts": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=64"),
 }
 MORE_LAYOUTS = {
+    "keys-in-one-call": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=16"),
     "interleaved": (QWEN2, 8, 8, "parallel.pp=2 parallel.vpp=2 train.recompute=none"),
     "four-stages": (TIED, 9, 8, "parallel.pp=4 train.recompute=none"),
     "rows-beyond-the-budget": (QWEN2, 4, 4, "parallel.pp=2 data.max_prompt_tokens=null train.max_tokens=4096"),
@@ -178,6 +187,36 @@ def test_more_microbatches_add_neither_waits_nor_memory(settings, short_rehearsa
         assert after["peak_bytes"] == pytest.approx(before["peak_bytes"], abs=2**20)
 
 
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=full), pytest.param(1, marks=full), 7])
+def test_an_update_of_235b_on_512_ranks_has_bounded_collectives_and_bytes(stage, process):
+    """The rehearsal's two updates have one micro-batch and three, which tells their part from the fixed part."""
+    config, model = load_any_config(ROOT / "conf/grpo_qwen3_235b_a22b.yaml", []), read_architecture(LARGE, "")
+    layout = plan_layout(config.parallel, model, 512, on_gpu=True)
+    result = process.submit(rehearse, config, model, 8, 3, stage * 512 // layout.pp).result()
+    updates = [phase for phase in result["phases"] if phase["name"] == "update"]
+
+    def split(key):
+        """Return the part that each update has once, and that of each micro-batch, by kind of collective."""
+        one, three = (Counter(update[key]) for update in updates)
+        each = Counter({kind: more // 2 for kind, more in (three - one).items()})
+        return one - each, each
+
+    (calls, calls_each), (size, size_each) = split("collectives"), split("collective_bytes")
+    on_host = {kind: count for kind, count in calls.items() if kind.startswith("gloo")}
+    assert on_host == {"gloo allreduce": 4} and size["gloo allreduce"] < 200
+    assert all(kind.startswith("nccl") for kind in calls_each) and result["host_syncs"] == 1
+
+    layers, activation_bytes = layout.stage_layers[stage], 2 * config.train.max_tokens * model.hidden
+    assert 20 * layers < calls_each.total() <= 21 * layers + 12
+    assert 30 * layers * activation_bytes < size_each.total() < 35 * layers * activation_bytes
+
+    # Float32 gradients are reduced once, and bfloat16 weights gathered once. Each call also has the rank's shard.
+    dense, experts = rank_parameters(model, layout, stage)
+    shard = dense / (layout.dp * layout.cp) + experts / (512 // layout.pp // layout.ep)
+    assert size.total() == pytest.approx((4 + 2) * (dense + experts + shard), rel=0.01)
+    assert calls.total() <= (160 if stage == 0 else 12)  # Megatron cuts only the first stage's gradients into buckets.
+
+
 def left_on_the_cpu(array, _device):
     return torch.from_numpy(array)
 
@@ -206,7 +245,7 @@ def read_every_loss(_aggregator, values, *_):
     [
         (("megarl.models.rope.to_device", left_on_the_cpu), "both the CPU and the GPU, at megarl.models.rope"),
         (("megarl.trainer.head.Head.all_reduce", reduce_on_the_cpu), "allreduce over nccl was given a CPU tensor"),
-        (("tools.rehearsal.rank.join_ranks", join_without_gloo), "all_gather_object sent an object over NCCL"),
+        (("tools.rehearsal.rank.join_ranks", join_without_gloo), "CPU tensor, at megarl.trainer.collectives"),
         (("megarl.trainer.offload.Offloaded.reload", skip_reload), "a tensor that is offloaded"),
     ],
 )

@@ -125,11 +125,12 @@ class FakeGpu(TorchDispatchMode):
         """Check and record a collective. No other rank exists, so its tensors stay as they are."""
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
         name = operator.__name__.removesuffix(".default").strip("_")
-        # A group with both backends would take a CPU tensor, and silently send it the slow way.
-        backend = "gloo" if self.backends[group.group_name] == "gloo" else "nccl"
+        # A group with both backends would take a CPU tensor, and silently send it the slow way. Only one module may.
+        backends, wants_gloo = self.backends[group.group_name], calling_line().startswith("megarl.trainer.collectives:")
+        backend = "gloo" if backends == "gloo" or (wants_gloo and "gloo" in backends) else "nccl"
         if name != "barrier" and any(tensor.is_cuda != (backend == "nccl") for tensor in tensors):
             raise GpuMisuse.here(f"{name} over {backend} was given a {'CPU' if backend == 'nccl' else 'GPU'} tensor")
-        self.recorder.record_collective(backend, name)
+        self.recorder.record_collective(backend, name, sum(tensor.nbytes for tensor in tensors))
         work = FakeWork().boxed()
         return (args[0], work) if len(operator._schema.returns) == 2 else work
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megarl.core.errors import UserError
 from megarl.platform.device import activate
@@ -158,7 +158,7 @@ def _patch_process_groups(gpu: FakeGpu, rank: int, ranks: int) -> None:
         return dist.group.WORLD
 
     def init_process_group(backend: str, real: Any = dist.init_process_group, **_: Any) -> None:
-        real("fake", store=FakeStore(), rank=rank, world_size=ranks)
+        real("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
         gpu.backends[world().group_name] = backend
 
     def new_group(ranks: Any = None, backend: str | None = None, real: Any = dist.new_group, **_: Any) -> Any:

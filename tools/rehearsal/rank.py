@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from megarl.core.system.stop import StopRequest
 from megarl.launch.rank import join_ranks
 from megarl.models.block_fp8 import quantized_names
 from megarl.planning.job import Job
@@ -21,6 +22,7 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
     """Rehearse one rank, and return each phase's statistics and the bytes of host memory that it pins."""
     # These import Megatron, which `patches.import_trainer` must do first.
     from megarl.models.megatron_model import initialize_groups
+    from megarl.trainer.stop_poller import StopPoller
     from megarl.trainer.trainer import Trainer
 
     gpu, synthetic, layout = FakeGpu(), SyntheticRollouts(job, microbatches), job.layout
@@ -30,7 +32,7 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
     initialize_groups(layout, timedelta(minutes=job.config.cluster.timeout_minutes))
     with gpu.running():
         with recorder.phase("build"):
-            trainer = Trainer(job, DEVICE)
+            trainer = Trainer(job, DEVICE, StopPoller(StopRequest(), heartbeat=lambda: None))
         for number, (rollout, minibatch_rows) in enumerate(synthetic.rollouts(), 1):
             job.config.train.minibatch_rows = job.config.train.minibatch_rows and minibatch_rows
             job.config.critic.minibatch_rows = None

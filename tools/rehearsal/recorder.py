@@ -24,6 +24,7 @@ class PhaseStats:
     final_bytes: int = 0
     syncs: Counter[str] = field(default_factory=Counter)  # By line.
     collectives: Counter[str] = field(default_factory=Counter)  # By backend and operation.
+    collective_bytes: Counter[str] = field(default_factory=Counter)  # Their inputs and outputs, without objects.
 
     @property
     def own_syncs(self) -> int:
@@ -85,9 +86,10 @@ class Recorder:
         """Count one wait of the host for the GPU."""
         self._phase.syncs[calling_line()] += 1
 
-    def record_collective(self, backend: str, operation: str) -> None:
-        """Count one collective."""
+    def record_collective(self, backend: str, operation: str, size: int = 0) -> None:
+        """Count one collective, whose tensors have `size` bytes."""
         self._phase.collectives[f"{backend} {operation}"] += 1
+        self._phase.collective_bytes[f"{backend} {operation}"] += size
 
     def _freed(self, key: int) -> None:
         line, size = self._storages.pop(key)

@@ -23,11 +23,12 @@ _LINES_SHOWN = 12
 
 
 def rehearse(
-    config: Config, model: Architecture, gpus_per_node: int, microbatches: int | None = None
+    config: Config, model: Architecture, gpus_per_node: int, microbatches: int | None = None, only: int | None = None
 ) -> dict[str, Any]:
     """Return the rehearsal's report, as `tools/rehearse.py --json` prints it.
 
-    This patches torch and Megatron, so call it only in a process that uses them for nothing else.
+    `only` names the one rank to play, in place of all the distinct ones. This patches torch and Megatron, so call it
+    only in a process that uses them for nothing else.
     """
     job, notes = _job(config, model, gpus_per_node)
 
@@ -37,7 +38,7 @@ def rehearse(
 
     import_trainer()
     ranks, pinned = {}, 0
-    for rank in _distinct_ranks(job):
+    for rank in _distinct_ranks(job) if only is None else [only]:
         # Each rank gets a process of its own, since Megatron keeps its groups and buffers in globals.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             ranks[rank], rank_pinned = pool.submit(rehearse_rank, job, rank, microbatches).result()
@@ -66,6 +67,7 @@ def rehearse(
                 "host_syncs": phase.own_syncs,
                 "syncs_by_line": dict(phase.syncs),
                 "collectives": dict(phase.collectives),
+                "collective_bytes": dict(phase.collective_bytes),
             }
             for rank, rank_phases in ranks.items()
             for phase in rank_phases

@@ -9,6 +9,9 @@ from megarl.models.blocks.interface import FUSED_NORM_KEYS, ActivationBytes, Blo
 from megarl.models.kernels import Kernels
 from megarl.models.weight_map import HfRows, LayerWeights, Weight
 
+# The keys that one FlashAttention call gathers, a shared prefix once for each row. More rows take more calls.
+MAX_GATHERED_KEYS = 2**18
+
 
 @dataclass(frozen=True)
 class SelfAttention(Block):
@@ -97,6 +100,8 @@ class _AttentionMemory:
         # Ranks that share a key-value head each all-gather the whole QKV projection.
         self._gathers_projection = work.layout.tp > attention.kv_heads
         self._whole_projection = self._queries * work.layout.tp + 2 * self._keys * attention.kv_heads
+        self._keys_in_call = min(work.gathered_keys, max(MAX_GATHERED_KEYS, work.longest_row))
+        self._has_several_calls = self._keys_in_call < work.gathered_keys
 
     def saved(self) -> float:
         """Count the norm's output, the rotated queries, all CP ranks' keys and values, the output and its LSE."""
@@ -109,8 +114,8 @@ class _AttentionMemory:
         return saved
 
     def forward(self) -> float:
-        """Count the gathered keys and values."""
-        return 2 * self._work.gathered_keys * self._key
+        """Count one kernel call's gathered keys and values, and the calls' outputs before they are joined."""
+        return 2 * self._keys_in_call * self._key + self._queries * self._has_several_calls
 
     def backward(self) -> float:
         """Return the largest of the kernel, the projection's all-gather, and the projections' gradients."""
@@ -131,10 +136,12 @@ class _AttentionMemory:
         # The kernel sums the queries' gradient in float32, padded by 128 tokens for each run.
         workspace = (work.tokens + 128 * work.query_runs) * (2 * self._query + 4 * self._heads)
         if self._heads > self._kv_heads:  # It holds the keys' and values' gradients once for each query head.
-            workspace += 2 * work.gathered_keys * self._query
-        gathered = work.gathered_keys * self._key
+            workspace += 2 * self._keys_in_call * self._query
+        gathered = self._keys_in_call * self._key
+        # The sums of the earlier calls' gradients stay during a call.
+        workspace += self._key_gradients() * self._has_several_calls
         # The gathered keys and values have gradients too. After the kernel, one of those is cast to float32.
-        return 4 * gathered + max(workspace, 2 * gathered + self._key_gradients())
+        return 4 * gathered + max(workspace, self._key_gradients())
 
     def _sdpa_backward(self) -> float:
         """Count one block at a time: its keys, values, gradients and mask. All sums are in float32."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from megarl.core.errors import UserError
 from megarl.core.records import Row
 from megarl.trainer.batching.microbatch import MicroBatch
-from megarl.trainer.collectives import gather_all, run_on_all_ranks
+from megarl.trainer.collectives import run_on_all_ranks, union_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def read_row_field(name: str, rows: dict[int, Row]) -> TokenField:
     """
     by_row = run_on_all_ranks(lambda: {number: _checked_field(name, number, row) for number, row in rows.items()})
     local_types = {(array.dtype.name, array.shape[1:]) for array in by_row.values()}
-    types = set().union(*gather_all(local_types))
+    types = set(union_of(local_types))
     return run_on_all_ranks(lambda: _with_common_type(name, by_row, types))
 
 

@@ -1,6 +1,6 @@
 """Turning a micro-batch's rows into the tensors that this rank feeds its model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,13 +60,25 @@ class MicroBatch:
         return to_device(values[self.row_numbers], self.mask.device)
 
 
-# A pass builds each micro-batch when it reaches it, so that a GPU holds only those in flight.
-LazyBatch = Callable[[], MicroBatch]
+@dataclass(frozen=True)
+class PackedRows:
+    """A micro-batch as arrays in host memory. The fields are those of `MicroBatch`, or what they are made from."""
+
+    row_numbers: Ints
+    size: int
+    padded_size: int
+    flops: int
+    tokens: Ints  # [this rank's tokens]
+    positions: Ints  # [this rank's tokens]: each token's position in its own row.
+    runs: list[QueryRun]
+    prediction_count: int
+    predictions: tuple[Ints, Ints, Ints, Ints]  # The tensors of `Predictions`, in order.
+    mask: NDArray[np.bool_]
 
 
-def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool) -> MicroBatch:
-    """Pack rows into a prefix tree, and return this context-parallel rank's inputs for `model`."""
-    layout, device = model.layout, model.device
+def pack_rows(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool) -> PackedRows:
+    """Pack rows into a prefix tree, and return this context-parallel rank's part. Any thread may call this."""
+    layout = model.layout
     tree = build_tree([row.input_ids for row in rows], share_prefixes, layout.token_multiple)
     spans = [_context_spans(len(tree.tokens), rank, layout.cp) for rank in range(layout.cp)]
     # Each token's offset once all context-parallel ranks' tokens are gathered in rank order.
@@ -74,31 +86,46 @@ def build_microbatch(row_numbers: Ints, rows: Sequence[Row], model: Model, share
     context_rank = parallel_state.get_context_parallel_rank()
     local = np.concatenate([np.arange(span.start, span.stop) for span in spans[context_rank]])
 
-    def tensor(array: Ints) -> Tensor:
-        return to_device(array, device)
-
     lengths = np.array([len(row.output_ids) for row in rows], np.int64)
     mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
     offsets, targets, index_of_token = _distinct_predictions(tree, rows, mask)
     owners, positions = np.divmod(gathered_at[offsets], len(local))
     owned = np.flatnonzero(owners == context_rank)
-    predictions = Predictions(len(targets), *map(tensor, (owned, positions[owned], targets[owned], index_of_token)))
+    query_key_pairs = int(tree.positions[: tree.size].sum()) + tree.size
+    return PackedRows(
+        row_numbers=row_numbers,
+        size=tree.size,
+        padded_size=len(tree.tokens),
+        flops=Flops.of(model.architecture).total(tree.size, query_key_pairs, len(targets)),
+        tokens=tree.tokens[local],
+        positions=tree.positions[local],
+        runs=list(_query_runs(tree, spans[context_rank], gathered_at)),
+        prediction_count=len(targets),
+        predictions=(owned, positions[owned], targets[owned], index_of_token),
+        mask=mask,
+    )
 
-    bounds, kernels = tensor(np.array([0, len(tree.tokens)], np.int32)), model.kernels
-    runs = list(_query_runs(tree, spans[context_rank], gathered_at))
+
+def upload(packed: PackedRows, model: Model) -> MicroBatch:
+    """Copy packed rows to the model's device without waiting for it, and add its rotary embedding."""
+    device, kernels = model.device, model.kernels
+
+    def tensor(array: NDArray[Any]) -> Tensor:
+        return to_device(array, device)
+
+    predictions = Predictions(packed.prediction_count, *map(tensor, packed.predictions))
+    bounds, runs = tensor(np.array([0, packed.padded_size], np.int32)), packed.runs
     attention = TreeParams(
         qkv_format="thd",
         cu_seqlens_q=bounds,
         cu_seqlens_kv=bounds,
-        max_seqlen_q=len(tree.tokens),
-        max_seqlen_kv=len(tree.tokens),
-        plan=plan_runs(runs, len(tree.tokens), device) if kernels.varlen_attention else plan_blocks(runs, device),
-        rotation=rotation(model.architecture, tensor(tree.positions[local]), model.config.params_dtype, kernels.te),
+        max_seqlen_q=packed.padded_size,
+        max_seqlen_kv=packed.padded_size,
+        plan=plan_runs(runs, packed.padded_size, device) if kernels.varlen_attention else plan_blocks(runs, device),
+        rotation=rotation(model.architecture, tensor(packed.positions), model.config.params_dtype, kernels.te),
     )
-    tokens = tensor(tree.tokens[local])[None]
-    query_key_pairs = int(tree.positions[: tree.size].sum()) + tree.size
-    flops = Flops.of(model.architecture).total(tree.size, query_key_pairs, predictions.count)
-    return MicroBatch(row_numbers, tree.size, flops, tokens, attention, predictions, to_device(mask, device))
+    tokens, mask = tensor(packed.tokens)[None], tensor(packed.mask)
+    return MicroBatch(packed.row_numbers, packed.size, packed.flops, tokens, attention, predictions, mask)
 
 
 def _distinct_predictions(tree: Tree, rows: Sequence[Row], mask: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
