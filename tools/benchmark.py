@@ -11,6 +11,7 @@ PARTS = {
     "cluster": "cluster",
     "saving": "saving",
     "plan": "planning",
+    "push": "weight_sync",
     "tools": "tool_calls",
     "trainer": "trainer",
     "asynchrony": "asynchrony",

@@ -77,7 +77,7 @@ class Engine(Sampler, Protocol):
         """Receive one flat bucket from the named group's broadcast, and load its tensors."""
 
     async def load_handles(self, handles: list[str], version: int) -> None:
-        """Load one flat bucket from shared memory, given a handle for each of the engine's TP ranks."""
+        """Load weights from shared memory, given a handle to a flat buffer for each of the engine's TP ranks."""
 
     async def end_update(self) -> None:
         """Resume generation. Requests that were in flight continue from their tokens, on the new weights."""

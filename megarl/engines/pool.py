@@ -7,6 +7,9 @@ from typing import Protocol
 
 from megarl.core.records import GroupAddress, TensorSpec
 
+# The buckets of a push in order, each with the number of the process group that it is broadcast over.
+type BucketOrder = list[tuple[int, list[TensorSpec]]]
+
 
 class PendingCall(Protocol):
     """A call to the engines that cannot finish until the caller has done its own part, such as a broadcast."""
@@ -19,26 +22,32 @@ class PendingCall(Protocol):
 
 
 class EnginePool(Protocol):
-    """Calls the `Engine` method of the same name on every engine. A list has one entry per engine.
+    """Makes the same call to every engine, except in `load_handle`. A result has one entry per engine.
 
     A call blocks until all engines have finished, unless it returns a `PendingCall`. It raises ServerLost if a server
-    has died or hangs. One rank makes each call on behalf of all, except for `wait_until_ready`.
+    has died or hangs. One rank makes each call on behalf of all, except for `wait_until_ready` and where noted.
     """
 
     def wait_until_ready(self) -> None:
         """Block until every engine has started or restarted."""
 
-    def join_group(self, address: GroupAddress) -> PendingCall:
-        """Make the engines join a process group for weight broadcasts, as its ranks from 1 up."""
+    def join_groups(self, addresses: list[GroupAddress], order: BucketOrder) -> PendingCall:
+        """Make the engines join these process groups in turn, as their ranks from 1 up, and keep `order`."""
 
     def begin_update(self) -> None:
         """Pause generation for a weight update."""
 
-    def receive(self, group: str, specs: list[TensorSpec], version: int) -> PendingCall:
-        """Make the engines receive one bucket from the named group's broadcast."""
+    def receive(self, version: int) -> PendingCall:
+        """Make the engines receive all the buckets of an update, in the order that `join_groups` gave.
 
-    def load_handles(self, handles: list[list[str]], version: int) -> None:
-        """Load one bucket from shared memory. `handles[engine][tp_rank]` points to a copy on that rank's device."""
+        Every rank that broadcasts calls this, to learn of a failure. The engines receive only once in an update.
+        """
+
+    def load_handle(self, engine: int, tp_rank: int, handle: str, version: int) -> PendingCall:
+        """Give one TP rank of one engine a handle to weights on its device. The trainer rank there calls this.
+
+        The engine loads once all its TP ranks have a handle. Wait for a call before making the next.
+        """
 
     def end_update(self, version: int) -> None:
         """Resume generation, and allow the steps that need weights of `version` to be sampled."""

@@ -36,7 +36,7 @@ def run_training(
     trainer = Trainer(job, device, stop_poller)
     if job.resume:
         load_optimizers(trainer, job.resume)
-    weight_sync.attach(trainer.policy.model, trainer, device)
+    weight_sync.attach(trainer.policy.model, trainer)
 
     checkpoints = CheckpointManager(job, trainer, weight_sync.activate_trainer, report)
     checkpoints.prepare_folder(progress.total_steps)  # The folder changes only now that nothing can refuse the run.

@@ -4,17 +4,17 @@ Throughout, `stage` is a pipeline rank and `row` is the length of the longest ro
 checks these figures, as docs/memory.md describes.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cache
 
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
-from megarl.models.weight_table import EMBEDDING, count_parameters, weight_table
+from megarl.models.weight_table import EMBEDDING, weight_table
 from megarl.planning.activations import activation_bytes, padding_bytes
 from megarl.planning.hardware import wants_rollback_copy, weight_dtype
 from megarl.planning.placement import Placement
+from megarl.planning.push_buffers import buffer_bytes
 from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
 
 GIB = 2**30
@@ -109,20 +109,15 @@ def loading_bytes(config: Config, model: Architecture, layout: Layout, stage: in
 
 
 def push_bytes(config: Config, model: Architecture, layout: Layout, stage: int, row: int, is_shared: bool) -> Bytes:
-    """Return the GPU memory during weight sync, on the rank that gathers the weights.
+    """Return the GPU memory during weight sync, on the rank of the stage that needs the most.
 
     On a GPU that the servers share, everything but the policy's weights is offloaded by then.
     """
-    value_bytes, (embedding, projection) = _value_bytes(config), _largest_weights(model)
-    bucket = max(projection * value_bytes, int(config.rollout.bucket_mb * 2**20))
-    bucket = min(bucket, count_parameters(model) * value_bytes)
-    # The embedding is a bucket of its own, and under TP its shards and their concatenation also exist. So do an
-    # ordinary bucket's tensors, their flat copy, and the previous bucket.
-    buckets = embedding * value_bytes * (3 if layout.tp > 1 else 1) + 3 * bucket
-    quantizing = 4 * 4 * projection * config.fp8.rollout  # Four float32 copies of one weight.
+    value_bytes = _value_bytes(config)
+    buffers = buffer_bytes(config, model, layout, value_bytes, is_shared)
     state = _state_between_updates(config, model, layout, stage)
     idle = activation_bytes(config, model, layout, value_bytes, stage, row).idle
-    return ({"weights": state["weights"]} if is_shared else state) | {"buckets": buckets + quantizing + idle}
+    return ({"weights": state["weights"]} if is_shared else state) | {"buckets": buffers + idle}
 
 
 def peak_trainer_bytes(config: Config, model: Architecture, layout: Layout, row: int, placement: Placement) -> int:
@@ -165,13 +160,6 @@ def _state_between_updates(config: Config, model: Architecture, layout: Layout, 
     if config.train.offload_optimizer:
         parts["saved_by_offloading"] = -sum(learner["optimizer"] for learner in _learners(config, model, layout, stage))
     return parts
-
-
-@cache
-def _largest_weights(model: Architecture) -> tuple[int, int]:
-    """Return the number of parameters in the embedding, and in the largest weight of any layer."""
-    table = weight_table(model)
-    return math.prod(table[0].shape), max(math.prod(weight.shape) for weight in table if weight.layer is not None)
 
 
 @dataclass

@@ -13,9 +13,10 @@ from ray.actor import ActorProxy
 from ray.exceptions import RayTaskError
 
 from megarl.core.errors import MegarlError, Preempted, ServerLost
-from megarl.core.records import Group, GroupAddress, TensorSpec
+from megarl.core.records import Group, GroupAddress
 from megarl.core.system.processes import never_import_torch
 from megarl.core.system.stop import ignore_stop_signals
+from megarl.engines.pool import BucketOrder
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
 from megarl.rollout.mixture import TaskMixture
@@ -50,9 +51,7 @@ class Coordinator:
         never_import_torch()
         self._job, self._workers = job, workers
         self._shared_calls: dict[str, tuple[int, asyncio.Future[Any]]] = {}  # The newest of each kind, with its step.
-        # A server handles one weight request at a time. If two pipeline stages reached the servers in different
-        # orders, each would wait for a server that waits for the other.
-        self._transfer_lock = asyncio.Lock()
+        self._receiving: asyncio.Future[list[None]] | None = None  # The engines' part of the current weight update.
         self._interruption: asyncio.Future[MegarlError] = asyncio.Future()
 
     # Sampling. Every rank makes each of these calls.
@@ -99,27 +98,25 @@ class Coordinator:
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop.remote() for worker in self._workers))
 
-    # The engines. One rank makes each of these calls, and `EnginePool` documents them.
+    # The engines. `EnginePool` documents these calls.
 
     @ray.method
-    async def join_group(self, address: GroupAddress) -> None:
-        tp = self._job.placement.server_tp
-        async with self._transfer_lock:
-            await asyncio.gather(*(w.join_group.remote(address, 1 + n * tp) for n, w in enumerate(self._workers)))
+    async def join_groups(self, addresses: list[GroupAddress], order: BucketOrder) -> None:
+        tp, stored = self._job.placement.server_tp, ray.put(order)  # It is large, so it is serialized only once.
+        await asyncio.gather(
+            *(w.join_groups.remote(addresses, 1 + n * tp, stored) for n, w in enumerate(self._workers))
+        )
 
     @ray.method
     async def begin_update(self) -> None:
+        self._receiving = None
         await _wait_for_all(worker.begin_update.remote() for worker in self._workers)
 
     @ray.method
-    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
-        async with self._transfer_lock:
-            await asyncio.gather(*(worker.receive.remote(group, specs, version) for worker in self._workers))
-
-    @ray.method
-    async def load_handles(self, handles: list[list[str]], version: int) -> None:
-        pairs = zip(self._workers, handles, strict=True)
-        await asyncio.gather(*(worker.load_handles.remote(its_handles, version) for worker, its_handles in pairs))
+    async def receive(self, version: int) -> None:
+        # The first error is raised at once, since the other servers may wait in a broadcast until they are replaced.
+        self._receiving = self._receiving or asyncio.gather(*(w.receive.remote(version) for w in self._workers))
+        await self._receiving
 
     @ray.method
     async def end_update(self, version: int) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 
 import ray
 
-from megarl.core.records import GroupAddress, TensorSpec
+from megarl.core.records import GroupAddress
 from megarl.engines.interface import Engine
+from megarl.engines.pool import BucketOrder
+from megarl.engines.weight_receiver import WeightReceiver
 from megarl.envs.environment import Environment
 from megarl.planning.job import Job
 from megarl.rollout.driver_env import DriverEnv
@@ -32,35 +34,37 @@ class EngineHost:
     def _make_engine(self, max_length: int, reads_text: bool, environments: Sequence[Environment]) -> None:
         settings = engine_settings(self._job, self._number, max_length, reads_text)
         self._started_engine = make_engine(self._job, replace(settings, run_follower=self._run_follower), environments)
+        self._receiver = WeightReceiver(self._engine, settings.tp, 60 * self._job.config.cluster.timeout_minutes)
 
     @ray.method
     async def restart_engine(self, even_if_alive: bool) -> None:
         """Replace the engine's server if it is lost, or in any case with `even_if_alive`."""
         if even_if_alive or await self._engine.is_lost():
+            self._receiver.reset()
             # The trainer pushes the weights, and model.path may be gone by now.
             await self._engine.restart(self._job.model.without_weights(self._job.folder.model_files))
 
-    # The engine's own methods, which `Engine` documents.
+    # The engine's own methods, which `Engine` and `WeightReceiver` document.
 
     @ray.method
     async def wait_until_lost(self) -> None:
         await self._engine.wait_until_lost()
 
     @ray.method
-    async def join_group(self, address: GroupAddress, rank: int) -> None:
-        await self._engine.join_group(address, rank)
+    async def join_groups(self, addresses: list[GroupAddress], rank: int, order: BucketOrder) -> None:
+        await self._receiver.join_groups(addresses, rank, order)
 
     @ray.method
     async def begin_update(self) -> None:
         await self._engine.begin_update()
 
     @ray.method
-    async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
-        await self._engine.receive(group, specs, version)
+    async def receive(self, version: int) -> None:
+        await self._receiver.receive(version)
 
     @ray.method
-    async def load_handles(self, handles: list[str], version: int) -> None:
-        await self._engine.load_handles(handles, version)
+    async def load_handle(self, tp_rank: int, handle: str, version: int) -> None:
+        await self._receiver.load_handle(tp_rank, handle, version)
 
     @ray.method
     async def checksums(self) -> dict[str, str]:

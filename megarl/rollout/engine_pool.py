@@ -1,12 +1,12 @@
-"""A trainer rank's `EnginePool`. Each call goes to the coordinator, which passes it on to every worker's engine."""
+"""A trainer rank's `EnginePool`. A call for all engines goes through the coordinator, and any other to the worker."""
 
 from typing import TYPE_CHECKING
 
 import ray
 
-from megarl.core.records import GroupAddress, TensorSpec
+from megarl.core.records import GroupAddress
 from megarl.core.system.stop import StopRequest
-from megarl.engines.pool import PendingCall
+from megarl.engines.pool import BucketOrder, PendingCall
 from megarl.rollout.ray_calls import ray_result
 
 if TYPE_CHECKING:
@@ -28,17 +28,17 @@ class RayEnginePool:
     def wait_until_ready(self) -> None:
         result_unless_stopped(self._coordinator.wait_for_engines.remote(), self._coordinator, self._stop)
 
-    def join_group(self, address: GroupAddress) -> PendingCall:
-        return _PendingRayCall(self._coordinator.join_group.remote(address))
+    def join_groups(self, addresses: list[GroupAddress], order: BucketOrder) -> PendingCall:
+        return _PendingRayCall(self._coordinator.join_groups.remote(addresses, order))
 
     def begin_update(self) -> None:
         ray_result(self._coordinator.begin_update.remote())
 
-    def receive(self, group: str, specs: list[TensorSpec], version: int) -> PendingCall:
-        return _PendingRayCall(self._coordinator.receive.remote(group, specs, version))
+    def receive(self, version: int) -> PendingCall:
+        return _PendingRayCall(self._coordinator.receive.remote(version))
 
-    def load_handles(self, handles: list[list[str]], version: int) -> None:
-        ray_result(self._coordinator.load_handles.remote(handles, version))
+    def load_handle(self, engine: int, tp_rank: int, handle: str, version: int) -> PendingCall:
+        return _PendingRayCall(self._workers[engine].load_handle.remote(tp_rank, handle, version))
 
     def end_update(self, version: int) -> None:
         ray_result(self._coordinator.end_update.remote(version))
@@ -79,5 +79,5 @@ class _PendingRayCall:
         ray_result(self._call)
 
     def raise_if_failed(self) -> None:
-        if ray.wait([self._call], timeout=0.01)[0]:
+        if ray.wait([self._call], timeout=0.002)[0]:
             self.wait()

@@ -1,7 +1,8 @@
-"""Gathering a sharded model into Hugging Face tensors, one at a time, for the export and the weight sync."""
+"""Gathering a pipeline stage's sharded weights, many in one collective, for the export and the weight sync."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -10,46 +11,104 @@ from torch import Tensor
 
 from megarl.checkpoint.weights import join_shards, to_hf
 from megarl.models.megatron_model import Model
-from megarl.models.weight_table import weight_table
+from megarl.models.stage_weights import cut_by_size, experts_per_rank, stage_weights
+from megarl.models.weight_map import Weight
+
+type Shards = dict[Weight, list[Tensor]]  # Each weight's shards, as `join_shards` takes them.
+
+_EXPORT_PARAMETERS = 2**27  # An export gathers this many at a time.
+
+
+class FlatGather:
+    """One all-to-all within a tensor- or expert-parallel group, which gives each rank the weights that it wants.
+
+    The sizes are worked out here, and `run` can be called again after every update. A rank is not sent what it already
+    holds, and if that leaves nothing to send in the whole group, there is no collective.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        parameters: Mapping[Weight, Tensor],
+        of_experts: bool,
+        wanted_by: Callable[[int], Sequence[Weight]],
+    ) -> None:
+        """`wanted_by(rank)` lists the weights that a global rank wants: only experts, or else none of them."""
+        self._parameters, self._device, self._dtype = parameters, model.device, model.config.params_dtype
+        self._group = (
+            parallel_state.get_expert_model_parallel_group()
+            if of_experts
+            else parallel_state.get_tensor_model_parallel_group()
+        )
+        wanted = [wanted_by(rank) for rank in dist.get_process_group_ranks(self._group)]
+        own, peers = self._group.rank(), range(len(wanted))
+        per_rank = experts_per_rank(model.architecture, model.layout.ep)
+
+        def holders(weight: Weight, receiver: int) -> Sequence[int]:
+            if weight.expert is not None:
+                return [weight.expert // per_rank]
+            return [receiver] if weight.split == "none" else peers
+
+        def route(sender: int, receiver: int) -> list[Weight]:
+            return [w for w in wanted[receiver] if sender != receiver and sender in holders(w, receiver)]
+
+        def shard_shape(weight: Weight) -> Sequence[int]:
+            return weight.shape if of_experts else parameters[weight].shape
+
+        self._own_rank, self._holders = own, {weight: holders(weight, own) for weight in wanted[own]}
+        self._is_collective = any(sender != peer for peer in peers for w in wanted[peer] for sender in holders(w, peer))
+        sent, received = [route(own, peer) for peer in peers], [route(peer, own) for peer in peers]
+        self._sent = [parameters[weight] for weight in chain(*sent)]
+        self._received = {(weight, peer): shard_shape(weight) for peer in peers for weight in received[peer]}
+        self._sent_sizes, self._received_sizes = (
+            [sum(math.prod(shard_shape(weight)) for weight in weights) for weights in side] for side in (sent, received)
+        )
+
+    def run(self) -> Shards:
+        """Return the current shards of the weights that this rank wants. Every rank of the group must call this."""
+        received = self._exchange() if self._is_collective else {}
+        return {
+            weight: [self._parameters[weight].data if n == self._own_rank else received[weight, n] for n in holders]
+            for weight, holders in self._holders.items()
+        }
+
+    def _exchange(self) -> dict[tuple[Weight, int], Tensor]:
+        flat = torch.empty(sum(self._received_sizes), dtype=self._dtype, device=self._device)
+        sent = torch.cat([parameter.data.flatten() for parameter in self._sent]) if self._sent else flat.new_empty(0)
+        dist.all_to_all_single(flat, sent, self._received_sizes, self._sent_sizes, self._group)
+        pieces = flat.split([math.prod(shape) for shape in self._received.values()])
+        return {key: piece.view(shape) for (key, shape), piece in zip(self._received.items(), pieces, strict=True)}
 
 
 def is_stage_lead() -> bool:
     """Return whether this is the first rank of its pipeline stage, on which the stage's weights are gathered."""
-    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-    return bool(parallel_state.get_tensor_model_parallel_rank() == replica == 0)
+    return dist.get_rank() == _stage_lead()
+
+
+def gather_on_lead(model: Model, parameters: Mapping[Weight, Tensor], weights: Sequence[Weight]) -> FlatGather:
+    """Return the gather that gives these weights to the stage's lead. Only the lead's replica takes part in it."""
+    lead = _stage_lead()
+    return FlatGather(model, parameters, weights[0].expert is not None, lambda rank: weights if rank == lead else ())
+
+
+def hf_tensors(weights: Sequence[Weight], shards: Shards) -> Iterator[tuple[str, Tensor]]:
+    """Yield the Hugging Face tensors of gathered weights with their names, joining one weight at a time."""
+    for weight in weights:
+        yield from to_hf(weight, join_shards(weight, shards[weight]))
 
 
 def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Yield this pipeline stage's weights, unsharded and under their Hugging Face names.
+    """On a stage's lead, yield the stage's weights, unsharded and under their Hugging Face names.
 
-    Every rank of the stage must exhaust the iterator. Only the stage's lead gets data; the others get meta tensors.
+    Every rank of the stage must exhaust the iterator, though the others get nothing from it.
     """
-    experts = {(w.layer, w.expert, w.name): w for w in weight_table(model.architecture) if w.expert is not None}
-    for weight, parameter in model.parameters():
-        if getattr(parameter, "shared", False):  # The last stage's copy of a tied embedding.
-            continue
-        entries, tensors = [weight], [parameter.data]
-        if weight.expert is not None and model.architecture.experts:
-            count = model.architecture.experts.count
-            per_rank = count // model.layout.ep
-            entries = [experts[weight.layer, n, weight.name] for n in range(weight.expert % per_rank, count, per_rank)]
-            if parallel_state.get_expert_data_parallel_rank() == 0:
-                tensors = _gather(parameter.data, parallel_state.get_expert_model_parallel_group())
-        elif weight.split != "none" and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
-            shards = _gather(parameter.data, parallel_state.get_tensor_model_parallel_group())
-            tensors = [join_shards(weight, shards)] if shards else []
-        if is_stage_lead():
-            for entry, tensor in zip(entries, tensors, strict=True):
-                yield from to_hf(entry, tensor)
-        else:
-            for name, shape in (item for entry in entries for item in entry.hf_shapes.items()):
-                yield name, torch.empty(shape, dtype=parameter.dtype, device="meta")
+    parameters = dict(model.parameters())
+    stage = stage_weights(model.architecture, model.layout, parallel_state.get_pipeline_model_parallel_rank())
+    for kind in (stage.embedding, stage.dense, stage.experts, stage.head):
+        for weights in cut_by_size(kind, lambda weight: math.prod(weight.shape), _EXPORT_PARAMETERS):
+            gather = gather_on_lead(model, parameters, weights)
+            yield from hf_tensors(weights if is_stage_lead() else (), gather.run())
 
 
-def _gather(tensor: Tensor, group: Any) -> list[Tensor]:
-    """Return every rank's tensor on the group's first rank, and an empty list on the others."""
-    if group.size() == 1:
-        return [tensor]
-    tensors = [torch.empty_like(tensor) for _ in range(group.size())] if group.rank() == 0 else None
-    dist.gather(tensor, tensors, dist.get_global_rank(group, 0), group)
-    return tensors or []
+def _stage_lead() -> int:
+    return dist.get_global_rank(parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True), 0)

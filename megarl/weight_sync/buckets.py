@@ -1,55 +1,72 @@
-"""Packs the policy's weights into flat buckets, in the dtypes that the servers hold them in."""
+"""Cuts a model's weights into buckets, and says how each is laid out for the servers. Imports no torch."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
-import torch
-from torch import Tensor
-
-from megarl.checkpoint.hf_files import NamedTensors, buckets
+from megarl.config.schema import Config
 from megarl.core.records import TensorSpec
-from megarl.models.block_fp8 import BLOCK
-from megarl.weight_sync.fp8 import quantize_blocks
+from megarl.models.architecture import Architecture
+from megarl.models.block_fp8 import BLOCK, quantized_names
+from megarl.models.stage_weights import cut_by_size
+from megarl.models.weight_map import Weight
+
+SCALE_SUFFIX = "_scale_inv"  # An FP8 weight's scales have its name with this ending.
+_FP8 = "float8_e4m3fn"
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, _FP8: 1}
 
 
-class Bucket(NamedTuple):
-    """Several weights that are sent as one buffer."""
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Several weights that are sent as one flat buffer of bytes."""
 
-    specs: list[TensorSpec]
-    flat: Tensor  # [bytes], uint8: the tensors end to end, in the order of `specs`.
-
-
-def flat_buckets(tensors: NamedTensors, quantized: frozenset[str], limit: float) -> Iterator[Bucket]:
-    """Yield buckets of at most `limit` bytes, or of one larger tensor. The weights named in `quantized` become FP8.
-
-    Meta tensors give the same buckets without data, so every rank of a stage cuts them alike. No operator is run on
-    them, since that is slow for thousands of experts.
-    """
-    for bucket in buckets(_with_quantized(tensors, quantized), limit):
-        # The widest dtypes go first, so that every tensor starts at a multiple of its own element size.
-        named = sorted(bucket.items(), key=lambda item: -item[1].itemsize)
-        specs = [TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in named]
-        yield Bucket(specs, _concatenate_bytes([tensor for _, tensor in named]))
+    weights: Sequence[Weight]
+    specs: list[TensorSpec]  # Their Hugging Face tensors and FP8 scales, which lie end to end in this order.
+    nbytes: int
 
 
-def _with_quantized(tensors: NamedTensors, quantized: frozenset[str]) -> NamedTensors:
-    """Replace each weight named in `quantized` with its FP8 values and their scales."""
-    for name, tensor in tensors:
-        if name in quantized:
-            parts = _quantized_shapes(tensor) if tensor.is_meta else quantize_blocks(tensor)
-            yield from zip((name, f"{name}_scale_inv"), parts, strict=True)
-        else:
-            yield name, tensor
+EMPTY = Bucket((), [], 0)
 
 
-def _quantized_shapes(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return meta tensors with the shapes and dtypes of `quantize_blocks(weight)`."""
-    values = torch.empty(weight.shape, dtype=torch.float8_e4m3fn, device="meta")
-    return values, torch.empty([math.ceil(side / BLOCK) for side in weight.shape], dtype=torch.float32, device="meta")
+@dataclass(frozen=True)
+class BucketFormat:
+    """The size of the buckets, and the dtypes that the servers hold the weights in."""
+
+    limit: float  # In bytes.
+    dtype: str
+    quantized: frozenset[str]  # The Hugging Face names of the tensors that become FP8.
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, dtype: str) -> Self:
+        """Return the format that `rollout.bucket_mb` and `fp8` ask for."""
+        quantized = quantized_names(model, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
+        return cls(config.rollout.bucket_mb * 2**20, dtype, quantized)
+
+    @property
+    def gathered_limit(self) -> float:
+        """The size of a full bucket's weights in the trainer, before any is quantized."""
+        return self.limit * (_ITEM_BYTES[self.dtype] if self.quantized else 1)
+
+    def cut(self, weights: Iterable[Weight]) -> list[Bucket]:
+        """Return the weights in order, in buckets of at most `limit` bytes or of one larger weight."""
+        buckets = []
+        for run in cut_by_size(weights, lambda weight: sum(map(spec_bytes, self.specs(weight))), self.limit):
+            # The widest dtypes go first, so that every tensor starts at a multiple of its own element size.
+            specs = sorted((spec for w in run for spec in self.specs(w)), key=lambda spec: -_ITEM_BYTES[spec.dtype])
+            buckets.append(Bucket(run, specs, sum(map(spec_bytes, specs))))
+        return buckets
+
+    def specs(self, weight: Weight) -> Iterator[TensorSpec]:
+        """Yield the tensors that a weight is sent as."""
+        for name, shape in weight.hf_shapes.items():
+            if name in self.quantized:
+                yield TensorSpec(name, shape, _FP8)
+                yield TensorSpec(name + SCALE_SUFFIX, tuple(math.ceil(side / BLOCK) for side in shape), "float32")
+            else:
+                yield TensorSpec(name, shape, self.dtype)
 
 
-def _concatenate_bytes(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].is_meta:
-        return torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device="meta")
-    return torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])
+def spec_bytes(spec: TensorSpec) -> int:
+    """Return the size of one tensor in a bucket."""
+    return math.prod(spec.shape) * _ITEM_BYTES[spec.dtype]

@@ -3,17 +3,12 @@
 import contextlib
 from typing import Protocol
 
-import torch
-
 from megarl.core.errors import ServerLost
 from megarl.engines.pool import EnginePool
-from megarl.models.block_fp8 import quantized_names
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
 from megarl.trainer.collectives import run_on_all_ranks, wait_for_rank_zero
-from megarl.trainer.gather import stage_tensors
 from megarl.weight_sync.broadcast import BroadcastTransport
-from megarl.weight_sync.buckets import flat_buckets
 from megarl.weight_sync.shared_memory import SharedMemoryTransport
 from megarl.weight_sync.transport import Transport
 from megarl.weight_sync.verification import verify_push
@@ -56,19 +51,16 @@ class WeightSync:
             run_on_all_ranks(engines.wait_until_ready)
             self._release(engines)
 
-    def attach(self, policy: Model, memory: TrainerMemory, device: torch.device) -> None:
+    def attach(self, policy: Model, memory: TrainerMemory) -> None:
         """Connect the loaded trainer to the engines, give them its weights, and verify that a push works."""
         if not (engines := self._engines):
             return
-        job, fp8 = self._job, self._job.config.fp8
-        self._policy, self._memory = policy, memory
-        self._quantized = quantized_names(job.model.architecture, fp8.rollout_skip) if fp8.rollout else frozenset()
+        job, self._memory = self._job, memory
+        transport = SharedMemoryTransport if self._is_shared else BroadcastTransport
+        self._transport: Transport = transport(job, engines, policy)
         run_on_all_ranks(engines.wait_until_ready)
-        self._transport: Transport = (
-            SharedMemoryTransport(job, engines, device) if self._is_shared else BroadcastTransport(job, engines)
-        )
         self._transport.connect()
-        if job.resume or job.model.is_megatron or fp8.rollout or self._is_shared:
+        if job.resume or job.model.is_megatron or job.config.fp8.rollout or self._is_shared:
             self._push(engines)  # In these cases the engines do not hold the weights that the policy loaded.
         verify_push(engines, lambda: self._push(engines))
 
@@ -125,8 +117,7 @@ class WeightSync:
             # Every rank must have made room before any server allocates its weights again.
             run_on_all_ranks(self._memory.offload_state)
         wait_for_rank_zero(engines.begin_update)
-        bucket_bytes = self._job.config.rollout.bucket_mb * 2**20
-        self._transport.send(flat_buckets(stage_tensors(self._policy), self._quantized, bucket_bytes), self._version)
+        self._transport.send(self._version)
         if self._is_shared:
             run_on_all_ranks(self._memory.offload_weights)  # The servers allocate their KV caches next.
         wait_for_rank_zero(lambda: engines.end_update(self._version))

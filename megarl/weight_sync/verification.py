@@ -13,10 +13,11 @@ def verify_push(engines: EnginePool, push: Callable[[], None]) -> None:
     The engines must hold the policy's weights beforehand. Every rank calls this. The check is needed because SGLang
     reports success even for a tensor whose name it does not know.
     """
-    before = wait_for_rank_zero(engines.checksums)
+    before: list[dict[str, str]] = []  # Only rank 0 holds them, since a large job has half a million.
+    wait_for_rank_zero(lambda: before.extend(engines.checksums()))
     wait_for_rank_zero(engines.scramble)
     push()
-    check_restored(before, wait_for_rank_zero(engines.checksums))
+    wait_for_rank_zero(lambda: check_restored(before, engines.checksums()))
 
 
 def check_restored(before: list[dict[str, str]], after: list[dict[str, str]]) -> None:

@@ -14,7 +14,6 @@ import torch
 
 from megarl.launch.devices import describe_machine
 from megarl.launch.preflight import prepare_job
-from megarl.models.block_fp8 import quantized_names
 from megarl.planning.hardware import FP8_RECIPES, fp8_recipes
 from megarl.planning.memory import GIB, trainer_bytes
 from megarl.platform.device import activate
@@ -123,9 +122,8 @@ def offload_and_push(config):
     device = activate(job.on_gpu)
 
     from megarl.models.megatron_model import initialize_groups
-    from megarl.trainer.gather import stage_tensors
     from megarl.trainer.trainer import Trainer
-    from megarl.weight_sync.buckets import flat_buckets
+    from megarl.weight_sync.exchange import LeadExchange
 
     initialize_groups(job.layout, timedelta(minutes=3))
     trainer = Trainer(replace(job, placement=replace(job.placement, is_shared=True)), device)
@@ -136,11 +134,11 @@ def offload_and_push(config):
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
         return torch.cuda.memory_allocated() if job.on_gpu else sum(storages.values())
 
-    before = held()
+    job.config.fp8.rollout, job.config.rollout.bucket_mb = True, 1 / 16
+    buckets, before = LeadExchange(job, model), held()
     trainer.offload_state(), trainer.offload_weights()
     away = held()
     trainer.reload_weights()
-    buckets = flat_buckets(stage_tensors(model), quantized_names(model.architecture, None), 2**16)
     return before, away, [(specs, flat.cpu().numpy()) for specs, flat in buckets]
 
 

@@ -104,7 +104,7 @@ import sys, torch
 from megarl.config.schema import Config, Fp8Config
 from megarl.planning.fp8 import choose_block_scales
 from megarl.planning.hardware import Machine
-from megarl.weight_sync.buckets import flat_buckets
+from megarl.weight_sync.fp8 import quantize_blocks
 
 choose_block_scales(Config(fp8=Fp8Config(recipe="blockwise")), Machine(capability=(9, 0)))
 import transformer_engine.pytorch
@@ -116,8 +116,8 @@ assert rule.power_2_scale == (sys.argv[1] == "0")
 reference = CurrentScalingQuantizerRef(torch.float8_e4m3fn, pow_2_scales=rule.power_2_scale, eps=rule.amax_epsilon)
 weight = (torch.randn(512, 384) * torch.logspace(-6, 1, 512)[:, None]).bfloat16()
 weight[:128, :128] = 0
-((_, flat),) = flat_buckets(iter([("w", weight)]), frozenset("w"), 2**30)
-scales, values = flat[:48].view(torch.float32).view(4, 3), flat[48:].view(512, 384)
+values, scales = quantize_blocks(weight)
+values = values.view(torch.uint8)
 for row in range(4):
     for column in range(3):
         block = slice(128 * row, 128 * row + 128), slice(128 * column, 128 * column + 128)

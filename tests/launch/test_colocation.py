@@ -19,6 +19,7 @@ full = pytest.mark.full
     [
         ("qwen2", "parallel.pp=2 rollout.tp=2 algorithm.advantage=gae algorithm.kl_reward=0.1"),
         pytest.param("qwen3_moe", "parallel.ep=2 train.offload_optimizer=true", marks=full),
+        pytest.param("qwen3_moe", "parallel.pp=2 rollout.tp=2 rollout.ep=2 rollout.attention_dp=2", marks=full),
     ],
 )
 def test_taking_turns_in_shared_memory_changes_nothing_and_keeps_no_bucket(family, overrides, tiny, tmp_path):

@@ -42,12 +42,13 @@ def times_trained(run):
     ("faults", "overrides"),
     [
         ([("kill", "update_weights_from")], ""),
+        pytest.param([("kill", "update_weights_from")], "parallel.pp=2 rollout.servers=2", marks=full),
         pytest.param(
             [("kill", "generate"), ("suspend", "generate")], "rollout.servers=2 rollout.hang_minutes=0.2", marks=full
         ),
         pytest.param([("kill", "generate"), ("kill", "update_weights_from")], "rollout.push=shared_memory", marks=full),
     ],
-    ids=["mid-push", "mid-rollout and hung", "shared"],
+    ids=["mid-push", "mid-push from two stages", "mid-rollout and hung", "shared"],
 )
 def test_a_lost_server_and_a_dead_reward_worker_are_replaced(faults, overrides, tiny, tmp_path):
     conf, run = write_live_config(tmp_path, tiny(), DYING_REWARD), tmp_path / "run"

@@ -10,9 +10,9 @@ import torch
 from megarl.core.errors import UserError
 from megarl.models.block_fp8 import FP32_SCALES, quantized_names, server_quantization
 from megarl.models.families import read_architecture
-from megarl.models.weight_table import hf_shapes
+from megarl.models.weight_table import hf_shapes, weight_table
 from megarl.planning.fp8 import check_fp8_rollout, choose_block_scales, grid_mismatch
-from megarl.weight_sync.buckets import flat_buckets
+from megarl.weight_sync.buckets import BucketFormat
 from megarl.weight_sync.fp8 import quantize_blocks
 from tests.planning.shapes import DENSE, H100, MODEL, MOE
 
@@ -59,8 +59,8 @@ def test_the_sender_quantizes_exactly_the_weights_that_sglang_expects(model, ski
     config = configure(f"fp8.rollout=true fp8.rollout_skip=[{skip}]")
     check_fp8_rollout(config, H100, model)
     names, shapes = quantized_names(model, config.fp8.rollout_skip), hf_shapes(model)
-    tensors = ((name, torch.empty(shape, dtype=torch.bfloat16, device="meta")) for name, shape in shapes.items())
-    sent = {spec.name: spec for specs, _ in flat_buckets(tensors, names, 2**22) for spec in specs}
+    buckets = BucketFormat.of(config, model, "bfloat16").cut(weight_table(model))
+    sent = {spec.name: spec for bucket in buckets for spec in bucket.specs}
     ignored = server_quantization(model, config.fp8.rollout_skip)["ignored_layers"]
     rules = sglang_source(
         "layers/quantization/utils.py", "is_layer_skipped", "_module_path_match", "_FALLBACK_FUSED_SHARDS"

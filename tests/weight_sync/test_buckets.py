@@ -3,14 +3,10 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megarl.launch.preflight import prepare_job
-from megarl.models.block_fp8 import quantized_names
 from megarl.models.families import read_architecture
-from megarl.models.weight_table import hf_shapes
+from megarl.models.weight_table import hf_shapes, weight_table
 from megarl.trainer.offload import Offloaded
-from megarl.weight_sync.buckets import flat_buckets
-from tests.support.equality import replay_config
-from tests.support.ranks import run_ranks
+from megarl.weight_sync.buckets import BucketFormat
 from tests.tools.test_rehearsal import EXPERTS
 
 
@@ -24,33 +20,13 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_an_fp8_push_computes_nothing_on_tensors_without_data():
-    model = read_architecture(EXPERTS, "")
-    shapes = hf_shapes(model)
-    tensors = [(name, torch.empty(shape, dtype=torch.bfloat16, device="meta")) for name, shape in shapes.items()]
-    with Operators() as seen:
-        buckets = list(flat_buckets(iter(tensors), quantized_names(model, None), 2**29))
-    assert len(shapes) == 18867 and len(seen.calls) <= 2 * len(shapes) + len(buckets)
-
-
-def _buckets(config):
-    from datetime import timedelta
-
-    from megarl.checkpoint.loading import load_model
-    from megarl.models.megatron_model import initialize_groups
-    from megarl.trainer.gather import stage_tensors
-
-    job = prepare_job(config, ranks=2)
-    initialize_groups(job.layout, timedelta(minutes=3))
-    model = load_model(job.model, job.layout, torch.bfloat16, torch.device("cpu"))
-    buckets = list(flat_buckets(stage_tensors(model), quantized_names(model.architecture, None), 5000))
-    return [(specs, len(flat)) for specs, flat in buckets], {flat.device.type for _, flat in buckets}
-
-
-def test_a_rank_without_data_cuts_the_same_buckets_as_its_lead(tiny, tmp_path):
-    config = replay_config(tmp_path, tiny("qwen3_moe"), {"parallel.tp": 2, "parallel.ep": 2})
-    (lead, lead_devices), (other, other_devices) = run_ranks(2, _buckets, config)
-    assert len(lead) > 3 and lead == other and (lead_devices, other_devices) == ({"cpu"}, {"meta"})
+def test_buckets_are_full_and_only_a_single_weight_exceeds_the_limit():
+    model, limit = read_architecture(EXPERTS, ""), 2**27
+    buckets = BucketFormat(limit, "bfloat16", frozenset()).cut(weight_table(model))
+    assert [(spec.name, spec.shape) for bucket in buckets for spec in bucket.specs] == list(hf_shapes(model).items())
+    large = [[spec.name for spec in bucket.specs] for bucket in buckets if bucket.nbytes > limit]
+    assert large == [["model.embed_tokens.weight"], ["lm_head.weight"]]
+    assert all(bucket.nbytes > 0.8 * limit for bucket in buckets[:-2])
 
 
 def test_offloading_asks_only_for_powers_of_two_and_restores_every_view():

@@ -5,6 +5,7 @@ import threading
 import time
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -74,11 +75,11 @@ def push_to_a_dead_server(blocks_while_connecting):
             yield [], torch.zeros(4)
 
     engines = SimpleNamespace(receive=lambda *_: SimpleNamespace(raise_if_failed=raise_if_failed))
-    transport = BroadcastTransport(SimpleNamespace(on_gpu=True), engines)
-    transport._group_name = "stage-0-1"
+    with mock.patch("megarl.weight_sync.broadcast.LeadExchange", return_value=buckets()):
+        transport = BroadcastTransport(SimpleNamespace(on_gpu=True), engines, policy=None)
     transport._group = SimpleNamespace(broadcast=begin, abort=lambda: done.append("abort"))
     with pytest.raises(ServerLost):
-        transport.send(buckets(), 1)
+        transport.send(1)
     return done
 
 

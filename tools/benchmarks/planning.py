@@ -14,6 +14,7 @@ QWEN3_235B = {
     "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
     "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
     "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "max_position_embeddings": 40960,
+    "norm_topk_prob": True, "rope_theta": 1e6,
 }  # fmt: skip
 
 

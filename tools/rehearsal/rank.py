@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING
 
 from megarl.core.system.stop import StopRequest
 from megarl.launch.rank import join_ranks
-from megarl.models.block_fp8 import quantized_names
 from megarl.planning.job import Job
-from megarl.weight_sync.buckets import flat_buckets
 
 from . import patches
 from .fake_gpu import DEVICE, FakeGpu
@@ -50,16 +48,15 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
 
 def _rehearse_weight_sync(job: Job, trainer: "Trainer", recorder: Recorder) -> None:
     """Do the trainer's part of a weight sync, without sending anything."""
-    from megarl.trainer.gather import stage_tensors
+    from megarl.weight_sync.exchange import LeadExchange, SharedExchange
 
-    config, is_shared = job.config, job.placement.is_shared
-    quantized = quantized_names(job.model.architecture, config.fp8.rollout_skip) if config.fp8.rollout else frozenset()
+    is_shared = job.placement.is_shared
+    exchange = (SharedExchange if is_shared else LeadExchange)(job, trainer.policy.model)
     if is_shared:
         with recorder.phase("offload"):
             trainer.offload_state()
     with recorder.phase("push"):
-        buckets = flat_buckets(stage_tensors(trainer.policy.model), quantized, config.rollout.bucket_mb * 2**20)
-        for _bucket in buckets:  # As in a transport, each is held while the next is gathered.
+        for _bucket in exchange:  # As in a transport, each is held while the next is gathered.
             pass
         del _bucket
         if is_shared:

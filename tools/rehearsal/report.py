@@ -30,7 +30,7 @@ def rehearse(
     `only` names the one rank to play, in place of all the distinct ones. This patches torch and Megatron, so call it
     only in a process that uses them for nothing else.
     """
-    job, notes = _job(config, model, gpus_per_node)
+    job, notes = planned_job(config, model, gpus_per_node)
 
     # torch is slow to import, so a mistake in the config is reported first.
     from .patches import import_trainer
@@ -75,7 +75,7 @@ def rehearse(
     }
 
 
-def _job(config: Config, model: Architecture, gpus: int) -> tuple[Job, list[str]]:
+def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, list[str]]:
     """Check and place the run as `megarl plan` does. Also return a note on each setting that cannot be rehearsed."""
     machine = planned_machine("H100", gpus)
     layout = plan_layout(config.parallel, model, count_ranks(config, gpus), True, config.fp8.recipe)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from megarl.checkpoint.model_folder import ModelFolder
-from megarl.core.errors import ServerLost
+from megarl.core.errors import RunError, ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings, stop_window
 from megarl.engines.sglang.attention_ranks import AttentionRanks
@@ -104,7 +104,14 @@ class SglangEngine:
 
     async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
         names, dtypes, shapes = zip(*((spec.name, spec.dtype, spec.shape) for spec in specs), strict=True)
-        await self._update_weights("distributed", version, names=names, dtypes=dtypes, shapes=shapes, group_name=group)
+        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": group}
+        try:
+            await self._update_weights("distributed", version, **body)
+        except RunError as error:
+            # A healthy server says this when another one dies in the broadcast, and may say it first.
+            if "Failed to receive weights" in str(error).partition("\n")[0]:
+                raise ServerLost(str(error)) from error
+            raise
 
     async def load_handles(self, handles: list[str], version: int) -> None:
         await self._update_weights("tensor", version, serialized_named_tensors=handles)
