@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megarl.checkpoint.hf_files import finish_shards, write_shards
 from megarl.checkpoint.manifest import write_manifest
-from megarl.checkpoint.megatron_files import write_megatron
+from megarl.checkpoint.megatron_writer import write_megatron
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.checkpoint.weights import open_reader, read_whole, to_hf
 from megarl.core.errors import RunError, UserError

@@ -1,6 +1,7 @@
 """The manifest, megarl.json, which gives a Megatron-format folder's version and lists its files. Imports no torch.
 
 Version 1 records each file's size. Version 2 adds a CRC-32 of each file and of the run's state, and the step's metrics.
+Version 3 has the same manifest, for shards that hold every replica's slices and no second copy of float32 weights.
 """
 
 import json
@@ -16,7 +17,7 @@ from megarl.core.files import read_json_object, write_json
 from megarl.core.version import __version__
 
 MANIFEST = "megarl.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 READING_THREADS = min(os.cpu_count() or 1, 16)
 _BLOCK_BYTES = 1 << 22
 _GENERATED_JSON = ("metadata.json", "tokenizer.json", "vocab.json")
@@ -39,8 +40,10 @@ def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str
 
     `run` is the training state, or None for a converted model. Files in `checksums` are not read again.
     """
-    paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
     known = checksums or {}
+    # Other machines wrote the known files, so a listing alone could leave them out without an error.
+    files = {path for path in folder.rglob("*") if path.is_file()} | {folder / name for name in known}
+    paths = {str(path.relative_to(folder)): path for path in sorted(files)}
     known = known | file_checksums(folder, (path for name, path in paths.items() if name not in known))
     content = {
         "format_version": FORMAT_VERSION,
@@ -127,9 +130,9 @@ def _read_content(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"{folder} has format version {version}, and this megarl reads up to {FORMAT_VERSION}. Upgrade megarl."
         )
-    if version not in (1, 2) or not isinstance(content.get("files"), dict):
+    if version not in (1, 2, 3) or not isinstance(content.get("files"), dict):
         raise DamagedCheckpoint(f"{folder / MANIFEST} lacks its format version or its list of files.")
-    if version == 2 and ("crc32" not in content or content.get("run_crc32") != _run_crc(content.get("run"))):
+    if version > 1 and ("crc32" not in content or content.get("run_crc32") != _run_crc(content.get("run"))):
         raise corrupt_file(folder / MANIFEST, "its checksum is not the one that it was written with")
     return content
 

@@ -1,27 +1,28 @@
-"""Reading and writing the weights of a Megatron distributed checkpoint, a tensor at a time, in one process."""
+"""Reading a Megatron distributed checkpoint, a slice at a time, in one process."""
 
 import io
+import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemWriter, SavePlan, SavePlanner, TensorStorageMetadata
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 
+from megarl.checkpoint.file_range import FileRange
 from megarl.checkpoint.hf_index import check_tensors
+from megarl.checkpoint.slices import Slice
 from megarl.core.errors import UserError
-from megarl.core.files import write_json
 from megarl.models.architecture import Architecture
 from megarl.models.weight_map import Weight
 from megarl.models.weight_table import weight_table
 
-_COMMON_STATE = "common_state/shard_0_1"  # Megatron reads this entry from every checkpoint.
-_FORMAT = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+type ChunksByWeight = dict[tuple[int, ...], list[ChunkStorageMetadata]]  # By the weight's `stack_index`.
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -57,13 +58,27 @@ def read_metadata(folder: Path) -> tuple[dict[str, Any], dict[MetadataIndex, Any
         raise UserError(f"{folder / '.metadata'} is refused: {error}.") from error
 
 
+def stacked_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each checkpoint entry, with its leading axes for stacked layers and experts."""
+    # The table is in order, so the last weight under each key has the highest indices.
+    return {w.key: (*(index + 1 for index in w.stack_index), *w.shape) for w in weight_table(model)}
+
+
+def chunks_by_weight(entry: TensorStorageMetadata, stacked_axes: int) -> ChunksByWeight:
+    """Group an entry's chunks by the layer and expert that they belong to."""
+    chunks = defaultdict(list)
+    for chunk in entry.chunks:
+        chunks[tuple(chunk.offsets[:stacked_axes])].append(chunk)
+    return chunks
+
+
 class MegatronReader:
-    """Reads weights, or parts of them, from a Megatron checkpoint saved with any layout. See `weights.Reader`."""
+    """Reads slices of weights and optimizer state from a checkpoint saved with any layout. See `weights.Reader`."""
 
     def __init__(self, folder: Path, model: Architecture) -> None:
         self._folder = folder
         self._entries, self._storage = read_metadata(folder)
-        expected = _stacked_shapes(model)
+        self._chunks: dict[str, ChunksByWeight] = {}
         stored = {
             key: tuple(entry.size)
             for key, entry in self._entries.items()
@@ -72,11 +87,7 @@ class MegatronReader:
         for weight in weight_table(model):
             if weight.split == "vocabulary" and stored.get(weight.key, (0,))[0] > model.vocabulary:
                 stored[weight.key] = (model.vocabulary, *stored[weight.key][1:])  # Padded for some TP size.
-        check_tensors(folder, expected, stored)
-        self._chunks: dict[tuple[str, tuple[int, ...]], list[ChunkStorageMetadata]] = {}
-        for key, axes in {(weight.key, len(weight.stack_index)) for weight in weight_table(model)}:
-            for chunk in self._entries[key].chunks:
-                self._chunks.setdefault((key, tuple(chunk.offsets[:axes])), []).append(chunk)
+        check_tensors(folder, stacked_shapes(model), stored)
 
     def check_runs_no_code(self) -> None:
         """Raise UserError if loading the folder could run code.
@@ -85,7 +96,8 @@ class MegatronReader:
         """
         for key, entry in self._entries.items():
             if not isinstance(entry, TensorStorageMetadata):
-                self._load(MetadataIndex(key))
+                with self._archive(MetadataIndex(key)) as archive:
+                    torch.load(archive, map_location="cpu", weights_only=True)
         if (self._folder / "common.pt").exists():
             raise UserError(f"{self._folder / 'common.pt'} is not part of megarl's format. Remove it.")
 
@@ -94,91 +106,56 @@ class MegatronReader:
         return dtype
 
     def read(self, weight: Weight, part: range) -> Tensor:
-        wanted = [part if dim == weight.dim else range(size) for dim, size in enumerate(weight.shape)]
-        result = torch.empty([len(axis) for axis in wanted], dtype=self.dtype(weight))
-        axes, filled = len(weight.stack_index), 0
-        for chunk in self._chunks.get((weight.key, weight.stack_index), []):
+        ranges = tuple(part if dim == weight.dim else range(size) for dim, size in enumerate(weight.shape))
+        return self.read_slice(Slice(weight, ranges))
+
+    def read_slice(self, wanted: Slice) -> Tensor:
+        """Return a slice in its stored dtype. Only the rows that it overlaps are read from the files."""
+        key, stack_index = wanted.key, wanted.weight.stack_index
+        if key not in self._entries:
+            raise UserError(f"{self._folder}: {key} is missing.")
+        axes, filled = len(stack_index), 0
+        if key not in self._chunks:
+            self._chunks[key] = chunks_by_weight(self._entries[key], axes)
+        result = torch.empty(wanted.shape, dtype=self._entries[key].properties.dtype)
+        for chunk in self._chunks[key].get(stack_index, []):
             source, target = [], []
-            for axis, offset, size in zip(wanted, chunk.offsets[axes:], chunk.sizes[axes:], strict=True):
+            for axis, offset, size in zip(wanted.ranges, chunk.offsets[axes:], chunk.sizes[axes:], strict=True):
                 start, stop = max(axis.start, offset), min(axis.stop, offset + size)
                 source.append(slice(start - offset, stop - offset))
                 target.append(slice(start - axis.start, stop - axis.start))
             if all(overlap.start < overlap.stop for overlap in source):
-                stored = self._load(MetadataIndex(weight.key, chunk.offsets)).reshape(chunk.sizes[axes:])
-                filled += result[tuple(target)].copy_(stored[tuple(source)]).numel()
-                del stored
+                rows = self._read_rows(MetadataIndex(key, chunk.offsets), chunk.sizes[axes:], source[0])
+                filled += result[tuple(target)].copy_(rows[:, *source[1:]]).numel()
+                del rows
         if filled != result.numel():
-            raise UserError(f"{self._folder}: part of {weight.key} {list(weight.stack_index)} is missing.")
+            raise UserError(f"{self._folder}: part of {key} {list(stack_index)} is missing.")
         return result
 
-    def _load(self, index: MetadataIndex) -> Any:
+    def _read_rows(self, index: MetadataIndex, shape: torch.Size, rows: slice) -> Tensor:
+        """Return some rows of a chunk. torch's own reader would load all of it, which can be a whole embedding."""
+        with self._archive(index) as archive:
+            stored = torch.load(archive, map_location="meta", weights_only=True)
+            if not isinstance(stored, Tensor) or not stored.is_contiguous() or stored.numel() != shape.numel():
+                raise RuntimeError("it is not the tensor that the index describes")
+            result = torch.empty(rows.stop - rows.start, *shape[1:], dtype=stored.dtype)
+            skipped = stored.storage_offset() + rows.start * math.prod(shape[1:])
+            # On the meta device, torch notes where in the archive a storage's bytes begin.
+            archive.seek(stored.untyped_storage()._checkpoint_offset + skipped * stored.itemsize)
+            unread = memoryview(result.view(-1).view(torch.uint8).numpy())
+            while unread:
+                if not (count := archive.readinto(unread)):
+                    raise EOFError
+                unread = unread[count:]
+            return result
+
+    @contextmanager
+    def _archive(self, index: MetadataIndex) -> Iterator[Any]:
+        """Yield the archive of one chunk or object as a file. A failure to read it becomes a UserError."""
         place = self._storage[index]
         path = self._folder / place.relative_path
         try:
-            with path.open("rb") as file:
-                file.seek(place.offset)
-                return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+            with path.open("rb", buffering=0) as file:
+                yield FileRange(file.fileno(), place.offset, place.length)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise UserError(f"{path}: {index.fqn} is damaged, or holds more than plain data.") from error
-
-
-class _LazyPlanner:
-    """A SavePlanner that reads each weight only when torch's writer asks. The writer calls no other method."""
-
-    def __init__(self, read: Callable[[Weight], Tensor], weights: dict[MetadataIndex, Weight]) -> None:
-        self._read, self._weights = read, weights
-
-    def resolve_data(self, item: WriteItem) -> Tensor | io.BytesIO:
-        if item.tensor_data:
-            return self._read(self._weights[item.index]).reshape(item.tensor_data.chunk.sizes)
-        common = io.BytesIO()
-        torch.save([{}], common)
-        return common
-
-
-def write_megatron(
-    folder: Path,
-    model: Architecture,
-    read: Callable[[Weight], Tensor],
-    dtype: Callable[[Weight], torch.dtype],
-    shard_bytes: float,
-) -> None:
-    """Write every weight as a Megatron checkpoint, getting each from `read`.
-
-    torch's writer keeps a file's tensors in memory until it closes the file, so files are limited to `shard_bytes`.
-    """
-    shapes, weights, items = _stacked_shapes(model), {}, []
-    for weight in weight_table(model):
-        offsets = torch.Size([*weight.stack_index, *[0] * len(weight.shape)])
-        chunk = ChunkStorageMetadata(offsets, torch.Size([*[1] * len(weight.stack_index), *weight.shape]))
-        data = TensorWriteData(chunk, TensorProperties(dtype=dtype(weight)), torch.Size(shapes[weight.key]))
-        items.append(WriteItem(MetadataIndex(weight.key, offsets), WriteItemType.SHARD, tensor_data=data))
-        weights[items[-1].index] = weight
-    files = list(_group_into_files(items, shard_bytes))
-    files[0].append(WriteItem(MetadataIndex(_COMMON_STATE), WriteItemType.BYTE_IO))
-    plans, metadata = create_default_global_save_plan([SavePlan(file) for file in files])
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-    writer.set_up_storage_writer(True)
-    planner = cast(SavePlanner, _LazyPlanner(read, weights))
-    writer.finish(metadata, [writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)])
-    write_json(folder / "metadata.json", _FORMAT)
-
-
-def _group_into_files(items: list[WriteItem], limit: float) -> Iterator[list[WriteItem]]:
-    file: list[WriteItem] = []
-    total = 0
-    for item in items:
-        assert item.tensor_data
-        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-        if file and total + size > limit:
-            yield file
-            file, total = [], 0
-        file.append(item)
-        total += size
-    yield file
-
-
-def _stacked_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    """Return the shape of each checkpoint entry, with its leading axes for stacked layers and experts."""
-    # The table is in order, so the last weight under each key has the highest indices.
-    return {w.key: (*(index + 1 for index in w.stack_index), *w.shape) for w in weight_table(model)}

@@ -1,7 +1,5 @@
 """Verifying a version 1 checkpoint, whose manifest has no checksums, by the CRC-32 that torch stores with a tensor."""
 
-import io
-import os
 import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ import torch
 from torch.distributed.checkpoint import TensorStorageMetadata
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from megarl.checkpoint.file_range import FileRange
 from megarl.checkpoint.manifest import READING_THREADS, DamagedCheckpoint, corrupt_file
 from megarl.checkpoint.megatron_files import read_metadata
 from megarl.core.errors import UserError
@@ -64,7 +63,7 @@ def _verify_shard(path: Path, entries: list[_Entry]) -> None:
     with path.open("rb") as file:
         for entry in entries:
             try:
-                file_range: Any = _FileRange(file.fileno(), entry.offset, entry.length)
+                file_range: Any = FileRange(file.fileno(), entry.offset, entry.length)
                 with zipfile.ZipFile(file_range) as archive:
                     if archive.testzip():
                         raise ValueError("a wrong checksum")
@@ -75,26 +74,3 @@ def _verify_shard(path: Path, entries: list[_Entry]) -> None:
                     raise ValueError("a wrong size")
             except Exception as error:  # zipfile and torch each raise many kinds of error.
                 raise corrupt_file(path, f"{entry.key} is not as it was written") from error
-
-
-class _FileRange(io.RawIOBase):
-    """A read-only file object over a byte range of an open file."""
-
-    def __init__(self, descriptor: int, start: int, length: int) -> None:
-        self._descriptor, self._start, self._length, self._position = descriptor, start, length, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._length)[whence], 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = memoryview(buffer)[: max(self._length - self._position, 0)]
-        count = os.preadv(self._descriptor, [wanted], self._start + self._position)
-        self._position += count
-        return count

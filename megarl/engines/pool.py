@@ -61,8 +61,5 @@ class EnginePool(Protocol):
     def release(self) -> None:
         """Free the engines' weights and KV caches until the next update."""
 
-    def release_or_stop(self) -> None:
-        """Free the engines' memory for good, even if the coordinator has died. This never raises."""
-
     def restart(self, even_if_alive: bool) -> None:
         """Start replacing the lost servers, or all of them, and return at once. Call `wait_until_ready` next."""

@@ -70,8 +70,8 @@ def _watch(
                 raise RunError(f"{name_rank(job, 0)} is stuck: it did not answer within cluster.timeout_minutes.")
             for event in ray_result(events):
                 report(event)
-                is_updating = isinstance(event, Phase) and event.name == "update"
-                deadline = time.monotonic() + 2 * timeout if is_updating else math.inf
+                if isinstance(event, Phase):  # A checkpoint may be announced in the middle of an update.
+                    deadline = time.monotonic() + 2 * timeout if event.name == "update" else math.inf
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{name_rank(job, 0)} is stuck: its update made no progress for twice cluster.timeout_minutes."

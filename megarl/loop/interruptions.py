@@ -11,7 +11,6 @@ from megarl.trainer.checkpointing.manager import CheckpointManager
 from megarl.trainer.checkpointing.rollback import Rollback
 from megarl.trainer.step_data import MiniBatch
 from megarl.trainer.stop_poller import StopPoller
-from megarl.weight_sync.sync import WeightSync
 
 # After a stop request, a step that has already changed the weights is finished if it needs at most this long.
 _FINISH_SECONDS = 10
@@ -44,8 +43,18 @@ class UpdateGuard:
 
 
 @contextmanager
+def finish_write_on_error(checkpoints: CheckpointManager) -> Iterator[None]:
+    """Let the checkpoint that is being written complete before an error ends the run, even an error on one rank."""
+    try:
+        yield
+    except Exception:
+        checkpoints.join_thread()
+        raise
+
+
+@contextmanager
 def checkpoint_on_error(
-    progress: Progress, update_guard: UpdateGuard, checkpoints: CheckpointManager, weight_sync: WeightSync
+    progress: Progress, update_guard: UpdateGuard, checkpoints: CheckpointManager
 ) -> Iterator[None]:
     """Save the last finished step if the block raises on all ranks, as a stop request does, and then raise again.
 
@@ -64,8 +73,7 @@ def checkpoint_on_error(
         try:
             if update_guard.is_mid_step:
                 update_guard.rollback.restore()
-            weight_sync.release_for_last_save()
-            checkpoints.save(progress.state)
+            checkpoints.save_last(progress.state)
         except MegarlError as error:
             raise RunError(f"{cause}\nSaving step {progress.step} then failed too: {error}") from cause
         raise

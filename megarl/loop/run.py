@@ -6,16 +6,17 @@ import torch
 
 from megarl.core.records import Event, Notice
 from megarl.core.system.stop import StopRequest
-from megarl.loop.interruptions import UpdateGuard, checkpoint_on_error
+from megarl.loop.interruptions import UpdateGuard, checkpoint_on_error, finish_write_on_error
 from megarl.loop.lost_servers import RestartingSource, RestartingWeightSync
 from megarl.loop.progress import Progress
 from megarl.loop.run_log import RunLog
 from megarl.loop.training_loop import TrainingLoop
 from megarl.planning.job import Job
 from megarl.rollout.sources.interface import RolloutSource
+from megarl.trainer.checkpointing.background import choose_background
+from megarl.trainer.checkpointing.loading import load_optimizers
 from megarl.trainer.checkpointing.manager import CheckpointManager
 from megarl.trainer.checkpointing.rollback import Rollback
-from megarl.trainer.checkpointing.save_load import load_optimizers
 from megarl.trainer.collectives import run_on_all_ranks
 from megarl.trainer.stop_poller import StopPoller
 from megarl.trainer.trainer import Trainer
@@ -38,11 +39,12 @@ def run_training(
         load_optimizers(trainer, job.resume)
     weight_sync.attach(trainer.policy.model, trainer)
 
-    checkpoints = CheckpointManager(job, trainer, weight_sync.activate_trainer, report)
-    checkpoints.prepare_folder(progress.total_steps)  # The folder changes only now that nothing can refuse the run.
     rollback = Rollback(job, trainer)
     if rollback.warning:
         report(Notice(rollback.warning, warning=True))
+    in_background = choose_background(job, rollback.makes_copies, report)
+    checkpoints = CheckpointManager(job, trainer, weight_sync.activate_trainer, report, in_background)
+    checkpoints.prepare_folder(progress.total_steps)  # The folder changes only now that nothing can refuse the run.
 
     update_guard = UpdateGuard(progress, rollback, stop_poller)
     restarting_sync = RestartingWeightSync(weight_sync, job.config.rollout.max_restarts, stop_poller, report)
@@ -56,6 +58,6 @@ def run_training(
         progress=progress,
         log=RunLog(job, progress),
     )
-    with checkpoint_on_error(progress, update_guard, checkpoints, weight_sync):
+    with finish_write_on_error(checkpoints), checkpoint_on_error(progress, update_guard, checkpoints):
         loop.run()
     report(Notice(f"the trained model is in {job.folder.hf}"))

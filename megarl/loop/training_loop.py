@@ -49,6 +49,7 @@ class TrainingLoop:
 
         self.progress.enter("export")
         self.checkpoints.export_final(self.progress.step)
+        self.checkpoints.finish_write()
 
     def _step(self, step: int) -> None:
         """Sample a rollout, train on it, send the new weights to the engines, and log the step."""

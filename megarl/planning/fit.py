@@ -11,7 +11,7 @@ from megarl.planning.memory import GIB, host_bytes, state_bytes
 from megarl.planning.server_layout import check_server_layout, named_flags, server_layout
 from megarl.planning.server_weights import server_weight_bytes
 
-_USABLE_HOST_FRACTION = 0.8
+USABLE_HOST_FRACTION = 0.8
 _OFFLOADING_FLAGS = ("cpu_offload_gb", "offload_group_size", "kt_weight_path")  # SGLang then keeps weights on the host.
 
 
@@ -48,7 +48,7 @@ def check_memory(config: Config, model: Architecture, layout: Layout, machine: M
 
 
 def _check_host(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
-    rollout, on_gpu, available = config.rollout, bool(machine.gpus), _USABLE_HOST_FRACTION * machine.host_bytes
+    rollout, on_gpu, available = config.rollout, bool(machine.gpus), USABLE_HOST_FRACTION * machine.host_bytes
     is_shared = needs_engines(config) and (config.cluster.colocate if on_gpu else rollout.push == "shared_memory")
     host = {name: size * ranks_on_node for name, size in host_bytes(config, model, layout, is_shared, on_gpu).items()}
     offloaded, spare = host["offloaded"], f"of host memory on a node, which can spare {available / GIB:.0f}"
@@ -56,13 +56,14 @@ def _check_host(config: Config, model: Architecture, layout: Layout, machine: Ma
         fix = "set cluster.colocate=false" if is_shared and on_gpu else "offload less"
         raise UserError(f"The trainer's offloaded state needs {offloaded / GIB:.0f} GiB {spare}. Add nodes, or {fix}.")
     beside = f", with {offloaded / GIB:.0f} GiB that are offloaded," if offloaded else ""
-    if (needed := offloaded + host["resuming"]) > available:
-        raise UserError(
-            f"Resuming with checkpoint.optimizer_format=reshardable{beside} would need {needed / GIB:.0f} GiB {spare}. "
-            "Set it to fixed_layout, which resumes only with the same parallel.tp, pp and ep."
-        )
     if config.checkpoint.rollback is True and (needed := offloaded + host["rollback"]) > available:
         raise UserError(
             f"The copy for rolling back a failed step{beside} would need {needed / GIB:.0f} GiB {spare}. "
             "Set checkpoint.rollback=false."
+        )
+    needed = offloaded + host["checkpoint"] + host["rollback"] * (config.checkpoint.rollback is True)
+    if config.checkpoint.background is True and needed > available:
+        raise UserError(
+            f"Saving in the background would bring the trainer to {needed / GIB:.0f} GiB {spare}. "
+            "Set checkpoint.background=false."
         )

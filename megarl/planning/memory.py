@@ -48,17 +48,21 @@ def state_bytes(model: Architecture, layout: Layout, dtype: str, stage: int) -> 
     }
 
 
-def resharding_bytes(config: Config, model: Architecture, layout: Layout) -> int:
-    """Return the host memory for loading a reshardable optimizer, which every replica first reads unsharded."""
-    if config.checkpoint.optimizer_format != "reshardable":
-        return 0
-    return 12 * max(sum(rank_parameters(model, layout, stage)) for stage in range(layout.pp))
+def checkpoint_bytes(config: Config, model: Architecture, layout: Layout, on_gpu: bool) -> int:
+    """Return the host copy from which a rank writes a checkpoint: its optimizer shards, and those weights' values."""
+    value_bytes = DTYPE_BYTES[weight_dtype(config, on_gpu)]
+    optimizers = max(
+        sum(learner["optimizer"] for learner in _learners(config, model, layout, stage, on_gpu))
+        for stage in range(layout.pp)
+    )
+    return optimizers + optimizers * value_bytes // (8 if value_bytes == 4 else 12)
 
 
 def host_bytes(config: Config, model: Architecture, layout: Layout, is_shared: bool, on_gpu: bool = True) -> Bytes:
     """Return the host memory of the rank that needs the most.
 
-    `offloaded` is allocated for the whole run. `resuming` and `rollback` come on top of it, but not at the same time.
+    `offloaded` is allocated for the whole run. `rollback` and `checkpoint` come on top of it, and `resuming` is freed
+    before those two are allocated.
     """
     train, offloaded, trained = config.train, 0, 0
     frozen_on_host = [spec for spec in scoring_model_specs(config, model, layout) if is_shared or spec.offload]
@@ -69,7 +73,9 @@ def host_bytes(config: Config, model: Architecture, layout: Layout, is_shared: b
         on_host = weights * is_shared + optimizers * (is_shared or train.offload_optimizer) + frozen
         offloaded, trained = max(offloaded, on_host), max(trained, weights + optimizers)
     rollback = trained * wants_rollback_copy(config, is_shared)
-    return {"offloaded": offloaded, "resuming": resharding_bytes(config, model, layout), "rollback": rollback}
+    resuming = 2 * max(_largest_weights(model)) * DTYPE_BYTES[weight_dtype(config, on_gpu)]  # A weight and its source.
+    checkpoint = checkpoint_bytes(config, model, layout, on_gpu) if config.checkpoint.background else 0
+    return {"offloaded": offloaded, "resuming": resuming, "rollback": rollback, "checkpoint": checkpoint}
 
 
 def trainer_bytes(

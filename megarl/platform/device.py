@@ -39,9 +39,3 @@ def tune_cpu(threads: int) -> None:
         # glibc would return each freed activation to the OS, and take page faults to allocate the next.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def release_free_memory() -> None:
-    """Return to the OS the freed memory that glibc keeps after `tune_cpu`."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

@@ -22,7 +22,7 @@ class RayEnginePool:
         self._workers: list[WorkerHandle] = []
 
     def find_workers(self) -> None:
-        """Get the workers' handles now, since `release_or_stop` needs them after the coordinator may have died."""
+        """Get the workers' handles, for calls that bypass the coordinator."""
         self._workers = ray_result(self._coordinator.workers.remote())
 
     def wait_until_ready(self) -> None:
@@ -51,11 +51,6 @@ class RayEnginePool:
 
     def release(self) -> None:
         ray_result(self._coordinator.release.remote())
-
-    def release_or_stop(self) -> None:
-        # Errors are ignored: a dead worker's server has ended with it, and so holds no memory.
-        calls = [worker.release_or_stop.remote() for worker in self._workers]
-        ray.wait(calls, num_returns=len(calls))
 
     def restart(self, even_if_alive: bool) -> None:
         ray_result(self._coordinator.restart_engines.remote(even_if_alive))

@@ -84,15 +84,6 @@ class RolloutWorker(EngineHost):
         await self._engine.start()
 
     @ray.method
-    async def release_or_stop(self) -> None:
-        """Free the engine's devices for good. An engine that cannot release its memory is stopped."""
-        self._playing.abandon()
-        try:
-            await self._engine.release()
-        except Exception:
-            await self._engine.stop()
-
-    @ray.method
     async def stop(self) -> None:
         self._playing.abandon()
         if self._started_engine:

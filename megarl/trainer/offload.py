@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -56,6 +57,29 @@ class Offloaded:
             yield
         finally:
             self.offload(changes, empty_cache=False)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Return whether the tensor's values are in this set's host memory, and not on the device."""
+        return self._is_offloaded and tensor.untyped_storage() in self._host_buffers
+
+    def read(self, tensor: Tensor, start: int, out: Tensor) -> None:
+        """Fill the vector `out` from element `start` of a contiguous tensor that this set `holds`.
+
+        Wait for the GPU first, since its copies to the host may still be under way.
+        """
+        skip, unfilled = (tensor.storage_offset() + start) * tensor.itemsize, out.view(torch.uint8)
+        for buffer in self._host_buffers[tensor.untyped_storage()]:
+            piece = buffer[skip : skip + len(unfilled)]
+            unfilled[: len(piece)].copy_(piece)
+            skip, unfilled = max(skip - len(buffer), 0), unfilled[len(piece) :]
+
+    @cached_property
+    def _host_buffers(self) -> dict[torch.UntypedStorage, list[Tensor]]:
+        """The pieces of each storage's copy, in order."""
+        buffers: dict[torch.UntypedStorage, list[Tensor]] = {}
+        for on_device, on_host in self._pairs:
+            buffers.setdefault(on_device.untyped_storage(), []).append(on_host)
+        return buffers
 
 
 def _storages_as_bytes(tensors: Iterable[Tensor]) -> list[Tensor]:

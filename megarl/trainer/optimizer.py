@@ -15,7 +15,8 @@ from megarl.config.schema import OptimConfig
 from megarl.models.megatron_model import Model
 from megarl.trainer.offload import Offloaded
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MASTER = "param"  # Megatron's name for the float32 master weights.
 
 
 class Optimizer:
@@ -47,11 +48,11 @@ class Optimizer:
         for part in self._megatron.chained_optimizers:
             part._defer_param_sync = True  # Each would all-gather the other's weights too, so `step` does it once.
         for adam, _, parameter in self._parameters():
-            adam.state[parameter].update({name: torch.zeros_like(parameter) for name in _MOMENTS})
+            adam.state[parameter].update({name: torch.zeros_like(parameter) for name in MOMENTS})
         self.set_updates(0)
-        self._has_master_copy = model.config.bf16  # In float32 it is a view of the model's own weights.
+        self.has_master_copy = model.config.bf16  # In float32 it is a view of the model's own weights.
         state = self.state_tensors()
-        self._state = Offloaded(state if offload else [])
+        self.offloaded = Offloaded(state if offload else [])
         self.resident = [] if offload else state  # What stays on the device between steps.
         self.gradients = [parameter.main_grad for module in self.modules for parameter in module.parameters()]
 
@@ -66,12 +67,24 @@ class Optimizer:
 
     def state_tensors(self) -> list[Tensor]:
         """Return this rank's shard of the moments and of the master weights."""
-        moments = [adam.state[parameter][name] for adam, _, parameter in self._parameters() for name in _MOMENTS]
-        return moments + [parameter for *_, parameter in self._parameters() if self._has_master_copy]
+        moments = [adam.state[parameter][name] for adam, _, parameter in self._parameters() for name in MOMENTS]
+        return moments + [parameter for *_, parameter in self._parameters() if self.has_master_copy]
+
+    def shard_of(self, parameter: Tensor) -> tuple[range, dict[str, Tensor]]:
+        """Return the elements of a flattened parameter that this rank updates, and their state as vectors by name.
+
+        Both are empty if other replicas update all of it. The state may be offloaded.
+        """
+        for part in self.parts:
+            if parameter in part.model_param_gbuf_map:
+                owned = part._get_model_param_range_map(parameter)["param"]
+                state = part._get_main_param_and_optimizer_states(parameter)
+                return range(owned.start, owned.end), {name: state[name] for name in (MASTER, *MOMENTS)}
+        return range(0), {}
 
     def state_on_device(self, changes: bool) -> AbstractContextManager[None]:
         """Return a context in which the state is on the device. `changes` says whether the block writes to it."""
-        return self._state.on_device(changes)
+        return self.offloaded.on_device(changes)
 
     def zero_grad(self) -> None:
         """Clear the gradients before a new mini-batch."""

@@ -96,6 +96,11 @@ class Trainer:
         """Return the training metrics of a rollout whose updates are done."""
         return rollout.data.metrics.combine() | {"train/lr": rollout.lr, "train/updates": self.policy.progress.updates}
 
+    @property
+    def offloaded(self) -> list[Offloaded]:
+        """Every set of tensors through which trained weights or optimizer state move to the host."""
+        return [self._weights, self._state, *(learner.optimizer.offloaded for learner in self.learners)]
+
     def offload_state(self) -> None:
         """Move everything but the policy's weights to the host, if engines share the device."""
         self._state.offload()

@@ -84,12 +84,6 @@ class WeightSync:
             self._memory.reload_state()
             self._memory.reload_weights()
 
-    def release_for_last_save(self) -> None:
-        """Free shared devices for good before a failed run saves. This works even if the coordinator has died."""
-        if self._engines and self._is_shared:
-            wait_for_rank_zero(self._engines.release_or_stop)
-            self._engines_are_active = False
-
     def replace_lost_engines(self) -> None:
         """Start new servers in place of the lost ones. They get their weights from the next push or activation."""
         if not (engines := self._engines):

@@ -67,6 +67,14 @@ def test_float32_equals_the_oracle_across_a_resume(family, settings, device, tin
     assert_matches_oracle(config)
 
 
+@pytest.mark.parametrize("settings", [{}, OFFLOAD], ids=["on the device", "offloaded"])
+def test_a_checkpoint_written_in_the_background_holds_its_own_step(settings, device, tiny, tmp_path):
+    config = replay_config(tmp_path, tiny("qwen3"), device | FLOAT32 | settings | {"run.save_every": 1})
+    replay(config)
+    moments = oracle.saved_moments(tmp_path / "run/checkpoints/step-000001")
+    torch.testing.assert_close(moments, oracle.train(config, STEPS[:1]).moments, rtol=1e-4, atol=2e-7)
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -76,6 +76,7 @@ def test_a_dead_rank_is_named_and_the_job_restarts_itself_as_often_as_allowed(ti
     with Command("train", conf, *settings) as command:
         for step, rank in ((3, 1), (22, 0)):
             command.wait_until((run / f"rollouts/step-{step:06d}.jsonl").exists)
+            command.wait_until(lambda: any(run.glob("checkpoints/step-*")))
             writing_to(command, run / f"logs/rank-{rank}.log")[0].kill()
         output = command.finish(1)
     assert "Rank 1 on 127.0.0.1 died" in output.partition("restart 1 of 1")[0] and "resuming from" in output

@@ -134,6 +134,7 @@ def test_rise_with_a_critic_resumes_bit_identically_after_a_kill(tiny, tmp_path)
     megarl(*arguments, f"run.dir={whole}")
     with Command(*arguments) as command:
         command.wait_until((run / "rollouts/step-000004.jsonl").exists)
+        command.wait_until(lambda: any(run.glob("checkpoints/step-*")))
     assert "resuming from" in megarl(*arguments)
     for name in ("hf/model.safetensors", "rollouts/step-000012.jsonl"):
         assert (run / name).read_bytes() == (whole / name).read_bytes()

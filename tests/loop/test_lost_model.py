@@ -118,24 +118,20 @@ def test_nothing_stands_in_for_another_model(run, tiny, tmp_path):
 
 
 def fail_on_rank_0(error, stop):
-    from megarl.trainer.checkpointing import save_load as checkpoint
+    from megarl.trainer.checkpointing import saving
 
     def failing(*_):
         raise error
 
-    checkpoint.write_manifest = failing
+    saving.write_manifest = failing
 
 
 @pytest.mark.parametrize(
-    ("error", "ranks", "raised"),
-    [
-        (UserError("a file is gone"), 2, RunError),
-        pytest.param(ValueError("a bug"), 1, AssertionError, marks=pytest.mark.full),
-    ],
+    "error", [UserError("a file is gone"), pytest.param(ValueError("a bug"), marks=pytest.mark.full)]
 )
-def test_a_failed_save_leaves_no_partial_folder(error, ranks, raised, tiny, tmp_path):
-    with pytest.raises(raised, match=str(error)):
-        replay(replay_config(tmp_path, tiny(), {"run.steps": 1}), ranks, partial(fail_on_rank_0, error))
+def test_a_failed_save_leaves_no_partial_folder(error, tiny, tmp_path):
+    with pytest.raises(RunError, match=str(error)):
+        replay(replay_config(tmp_path, tiny(), {"run.steps": 1}), 2, partial(fail_on_rank_0, error))
     assert list((tmp_path / "run/checkpoints").iterdir()) == []
 
 

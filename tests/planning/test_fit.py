@@ -16,21 +16,18 @@ from tests.planning.shapes import DENSE, H100
 from tests.support.commands import ROOT
 
 
-def test_state_that_fits_neither_the_gpu_nor_the_host_is_refused(configure):
+def test_state_that_does_not_fit_the_gpu_is_refused(configure):
     model, config = read_architecture(DENSE | {"hidden_size": 2**14, "num_hidden_layers": 400}, ""), configure()
     with pytest.raises(UserError, match="megarl plan"):
         check_memory(config, model, plan_layout(ParallelConfig(), model, 1, True), H100, 1)
-    arguments = model, plan_layout(ParallelConfig(pp=8), model, 64, True), replace(H100, host_bytes=2**38), 8
-    with pytest.raises(UserError, match="Set it to fixed_layout"):
-        check_memory(config, *arguments)
-    check_memory(configure("checkpoint.optimizer_format=fixed_layout"), *arguments)
+    check_memory(config, model, plan_layout(ParallelConfig(pp=8), model, 64, True), replace(H100, host_bytes=2**38), 8)
 
 
 @pytest.mark.parametrize(
     ("settings", "gib", "message"),
     [
         ([], 100, "offloaded state needs 99 GiB"),
-        ([], 200, "with 99 GiB that are offloaded, would need 184 GiB.*fixed_layout"),
+        (["checkpoint.background=true"], 200, "199 GiB.*checkpoint.background=false"),
         (["train.offload_optimizer=true", "checkpoint.rollback=true"], 240, "199 GiB.*checkpoint.rollback=false"),
     ],
 )

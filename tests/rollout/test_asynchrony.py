@@ -60,6 +60,7 @@ def test_the_bound_holds_and_each_prompt_trains_once_across_a_kill(engine, tiny,
     arguments += ["rollout.prompts=2", "run.steps=null", "run.epochs=3", "run.save_every=2", "checkpoint.keep=9"]
     with Command(*arguments) as command:
         command.wait_until((run / "rollouts/step-000005.jsonl").exists)
+        command.wait_until((run / "checkpoints/step-000004").exists)
     ledger = json.loads((run / "checkpoints/step-000004/megarl.json").read_text())["run"]["state"]["ledger"]
     assert (ledger["issued"], ledger["pending"]) == (12, [8, 9, 10, 11])
     assert "resuming from" in megarl(*arguments)

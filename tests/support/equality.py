@@ -30,7 +30,6 @@ def assert_matches_oracle(config, steps=STEPS, rates=None):
     critic_norms = [line["critic/grad_norm"] for line in lines if "critic/grad_norm" in line]
     assert critic_norms == pytest.approx(expected.critic_norms, rel=2e-5)
     torch.testing.assert_close(oracle.read_tensors(run / "hf"), expected.weights, rtol=0, atol=2e-6)
-    if config.checkpoint.optimizer_format == "reshardable":
-        moments = oracle.saved_moments(run / "checkpoints" / f"step-{len(steps):06d}")
-        torch.testing.assert_close(moments, expected.moments, rtol=1e-4, atol=2e-7)
+    moments = oracle.saved_moments(run / "checkpoints" / f"step-{len(steps):06d}")
+    torch.testing.assert_close(moments, expected.moments, rtol=1e-4, atol=2e-7)
     return lines, expected

@@ -54,15 +54,15 @@ def started(two_steps, tmp_path):
     [
         ("llama", (2, {"tp": 2}), (2, {"pp": 2}), {"algorithm.kl_coef": 0.3}),
         ("qwen3_moe", (2, {"ep": 2}), (1, {}), {}),
-        ("qwen3_moe", (2, {"ep": 2}), (4, {"ep": 2}), FIXED),
+        ("qwen3_moe", (3, {}), (4, {"ep": 2, "tp": 2}), FIXED),
         pytest.param("qwen2", (2, {"pp": 2, "vpp": 2}), (4, {"tp": 2}), OFFLOAD, marks=full),
-        pytest.param("llama", (4, {"tp": 2}), (2, {"tp": 2}), FIXED, marks=full),
+        pytest.param("llama", (4, {"tp": 2}), (3, {}), FIXED, marks=full),
         pytest.param("qwen3", (3, {}), (4, {"tp": 4}), {}, marks=full),
         pytest.param("qwen3", (4, {"tp": 4}), (4, {"cp": 2, "pp": 2}), {}, marks=full),
         pytest.param("qwen3_moe", (2, {"tp": 2}), (4, {"ep": 2, "pp": 2}), OFFLOAD, marks=full),
         pytest.param("qwen3_moe", (4, {"ep": 2}), (4, {"ep": 4, "tp": 2}), {}, marks=full),
         pytest.param("llama", (2, {"pp": 2, "vpp": 2}), (4, {"pp": 2, "vpp": 2}), FIXED | OFFLOAD, marks=full),
-        pytest.param("qwen3_moe", (4, {"tp": 2, "pp": 2}), (4, {"tp": 2, "pp": 2}), FIXED, marks=full),
+        pytest.param("qwen3_moe", (4, {"tp": 2, "pp": 2}), (3, {}), {"algorithm.advantage": "gae"}, marks=full),
     ],
 )
 def test_resuming_on_another_layout_matches_an_unbroken_oracle(family, before, after, settings, tiny, tmp_path):
@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_set_aside_with_all_that_followed_the_intact_one
 
 def newer_format(folder):
     path = folder / "checkpoints/step-000002/megarl.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
 
 
 def truncate_all(folder):
@@ -122,7 +122,7 @@ def truncate_all(folder):
 @pytest.mark.parametrize(
     ("damage", "settings", "family", "message"),
     [
-        (newer_format, {}, "llama", "format version 3.*Upgrade megarl"),
+        (newer_format, {}, "llama", "format version 4.*Upgrade megarl"),
         (truncate_all, {}, "llama", "No checkpoint is intact"),
         (None, {"run.seed": 1}, "llama", "run.seed was 0 and is 1"),
         (None, {"run.steps": 1}, "llama", "already at step 2"),
@@ -136,12 +136,6 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(damage, settings, fami
     with pytest.raises(UserError, match=message):
         run(tmp_path, tiny(family), settings)
     assert contents(started) == before
-
-
-def test_a_fixed_layout_names_the_layout_that_it_needs(tiny, tmp_path):
-    run(tmp_path, tiny(), FIXED | {"run.steps": 1})
-    with pytest.raises(UserError, match=r"resumes only with parallel\.tp=1"):
-        run(tmp_path, tiny(), FIXED | {"parallel.tp": 2}, 2)
 
 
 class MakesFolder:

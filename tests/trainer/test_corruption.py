@@ -1,8 +1,10 @@
 """Detecting checkpoints whose files have the right size but corrupt contents."""
 
 import shutil
+from functools import partial
 
 import pytest
+import torch
 
 from megarl.checkpoint.manifest import DamagedCheckpoint, verify_contents
 from megarl.checkpoint.megatron_files import MegatronReader, read_metadata
@@ -26,7 +28,7 @@ def two_steps(tiny, tmp_path_factory):
     return folder / "run"
 
 
-@pytest.fixture(params=[1, 2], ids=["version-1", "version-2"])
+@pytest.fixture(params=[1, 3], ids=["version-1", "version-3"])
 def run(request, two_steps, tmp_path):
     run = shutil.copytree(two_steps, tmp_path / "run")
     return as_version_1(run) if request.param == 1 else run
@@ -58,7 +60,7 @@ def test_a_corrupt_checkpoint_is_skipped_for_the_one_before(damage, run, tiny, t
     assert job.state.step == 1 and f"skipping a damaged checkpoint: {run}/checkpoints/step-000002" in notices
 
 
-@pytest.mark.parametrize("run", [1, pytest.param(2, marks=pytest.mark.full)], indirect=True)
+@pytest.mark.parametrize("run", [1, pytest.param(3, marks=pytest.mark.full)], indirect=True)
 def test_a_run_that_skipped_a_corrupt_checkpoint_matches_the_oracle(run, tiny, tmp_path):
     flip_tensor_bit(run / "checkpoints/step-000002")
     events = replay(config := replay_config(tmp_path, tiny(), PPO, STEPS))
@@ -67,7 +69,7 @@ def test_a_run_that_skipped_a_corrupt_checkpoint_matches_the_oracle(run, tiny, t
     assert (run / "set-aside/1/checkpoints/step-000002").exists()
 
 
-def test_version_2_notices_a_flipped_bit_anywhere_in_its_tensors_and_state(two_steps, tmp_path):
+def test_the_manifest_notices_a_flipped_bit_anywhere_in_its_tensors_and_state(two_steps, tmp_path):
     checkpoint = shutil.copytree(two_steps / "checkpoints/step-000002", tmp_path / "checkpoint")
     manifest = checkpoint / "megarl.json"
     places = [(manifest, manifest.read_bytes().index(b'"updates": ') + len(b'"updates": '))]
@@ -88,12 +90,13 @@ def test_in_version_1_a_flipped_bit_in_a_shard_is_noticed_or_changes_nothing(tin
     convert(str(tiny()), folder := tmp_path / "converted", "megatron")
     reader = MegatronReader(folder, prepare_resume(replay_config(tmp_path, tiny()))[0].model.architecture)
     index, place = next(item for item in read_metadata(folder)[1].items() if "final_layernorm" in item[0].fqn)
-    shard, intact, noticed = folder / place.relative_path, reader._load(index), 0
+    read = partial(reader._read_rows, index, torch.Size([32]), slice(0, 32))
+    shard, intact, noticed = folder / place.relative_path, read(), 0
     for at in range(place.offset, place.offset + place.length, 3):
         flip_bit(shard, at)
         try:
             _verify_shard(shard, [_Entry(place.offset, place.length, index.fqn, intact.numel())])
-            assert reader._load(index).equal(intact), at
+            assert read().equal(intact), at
         except DamagedCheckpoint:
             noticed += 1
         flip_bit(shard, at)

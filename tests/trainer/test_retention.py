@@ -103,6 +103,14 @@ def test_a_corrupt_best_gives_way_to_the_next_best(tmp_path):
     assert run.retention.is_best(5)
 
 
+def test_a_checkpoint_that_is_still_being_written_can_be_the_best(tmp_path):
+    run = Run(tmp_path, best_metric="reward/mean")
+    run.save(1, 0.1)
+    for step, score in ((2, 0.9), (3, 0.5)):
+        run.folder.metrics.append(step, {"reward/mean": score})
+    assert run.retention.is_best(3) and not run.retention.is_best(3, being_written=2)
+
+
 def test_pruning_reads_an_older_checkpoint_once_and_its_own_never(tmp_path, monkeypatch):
     run, verified = Run(tmp_path, keep=2, best_metric="reward/mean"), []
     best = run.write(1, score=1)

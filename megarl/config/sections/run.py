@@ -90,8 +90,8 @@ class CheckpointConfig:
     )
     optimizer_format: OptimizerFormat = setting(
         "reshardable",
-        "Save the optimizer's state in this format. `reshardable` resumes on any parallel layout. `fixed_layout` "
-        "needs far less host memory, but resumes only with the same tensor, pipeline and expert parallelism.",
+        "This has no effect. Both values write a checkpoint that resumes on any parallel layout, with each rank "
+        "reading only its own shard.",
     )
     hf_every: int | None = setting(
         None,
@@ -106,6 +106,11 @@ class CheckpointConfig:
         "memory. Colocated runs usually have such a copy already.",
     )
     final: bool = setting(True, "Save a checkpoint after the last step, so that the run can be extended later.")
+    background: bool | Auto = setting(
+        "auto",
+        "Write checkpoints from a copy in host memory while training goes on. `auto` does so if the copy fits, and "
+        "warns otherwise. With `false`, training waits for each write, and no copy is made.",
+    )
 
 
 @dataclass

@@ -1,19 +1,22 @@
 """Deciding when checkpoints, snapshots and the final model are written."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 
 from megarl.checkpoint.manifest import DamagedCheckpoint, read_manifest, record_metrics
 from megarl.config.show import differences, to_yaml, tree_to_yaml
+from megarl.core.errors import MegarlError
 from megarl.core.files import atomic_write, step_name
 from megarl.core.records import Event, Notice
 from megarl.planning.job import Job, RunState
 from megarl.trainer.checkpointing.retention import Retention
-from megarl.trainer.checkpointing.save_load import save_checkpoint
+from megarl.trainer.checkpointing.saving import CheckpointWriter
 from megarl.trainer.checkpointing.writers import export_hf, store_model_files
-from megarl.trainer.collectives import run_on_rank_zero, wait_for_rank_zero
+from megarl.trainer.collectives import is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 from megarl.trainer.trainer import Trainer
 
 
@@ -21,16 +24,27 @@ class CheckpointManager:
     """Writes a run's checkpoints and Hugging Face exports, and deletes old checkpoints.
 
     Every rank must call each method. Only rank 0 reads the clock and the folder, so that all ranks decide alike.
+    A thread on each rank writes one checkpoint at a time, and rank 0's then announces it and deletes old ones.
     """
 
     def __init__(
-        self, job: Job, trainer: Trainer, activate_trainer: Callable[[], None], report: Callable[[Event], None]
+        self,
+        job: Job,
+        trainer: Trainer,
+        activate_trainer: Callable[[], None],
+        report: Callable[[Event], None],
+        in_background: bool,
     ) -> None:
-        """`activate_trainer` is called before each write, to bring offloaded weights back to the device."""
-        self._activate_trainer = activate_trainer
+        """`activate_trainer` is called before each export, to bring offloaded weights back to the device.
+
+        `in_background` says whether training goes on while a checkpoint is written.
+        """
+        self._activate_trainer, self._in_background = activate_trainer, in_background
         self._job, self._trainer, self._report, self._config = job, trainer, report, job.config.checkpoint
-        self._saved_at, self._saved_step = time.monotonic(), job.state.step
-        self._retention = Retention(job.folder, self._config, report)
+        self._saved_at, self._saved_step = time.monotonic(), job.state.step  # Of the last save that was started.
+        self._published_step = job.state.step
+        self._retention, self._writer = Retention(job.folder, self._config, report), CheckpointWriter(job, trainer)
+        self._write: futures.Future[None] | None = None  # The write whose outcome the ranks have not yet agreed on.
 
     def prepare_folder(self, total_steps: int) -> None:
         """Set aside whatever the run's folder holds past the resumed step, and record the config and tokenizer."""
@@ -44,12 +58,18 @@ class CheckpointManager:
         store_model_files(job)
 
     def save_if_due(self, state: RunState, total_steps: int) -> None:
-        """Write a checkpoint and a Hugging Face snapshot of the last finished step, each if the config asks for one."""
+        """Start a checkpoint and write a Hugging Face snapshot of the last finished step, each if it is due.
+
+        This also raises if an earlier checkpoint's write has failed since the last call.
+        """
         step, every = state.step, self._config.hf_every
+        if self._write and run_on_rank_zero(self._write.done):
+            self.finish_write()
         if step and step == self._saved_step:
             run_on_rank_zero(lambda: self._record_late_metrics(step))
         elif wait_for_rank_zero(lambda: self._is_due(step, total_steps)):
-            self.save(state)
+            # After the last step there is no training to overlap with, so the copy would only cost memory.
+            self._save(state, self._in_background and step < total_steps)
         snapshot = self._job.folder.snapshots / step_name(step)
         if step and every and step % every == 0 and not run_on_rank_zero(snapshot.exists):
             self._export(snapshot)
@@ -74,17 +94,50 @@ class CheckpointManager:
             self._export(folder.hf)
             run_on_rank_zero(record_step)
 
-    def save(self, state: RunState) -> None:
+    def save_last(self, state: RunState) -> None:
+        """Make sure that the last finished step has a complete checkpoint, before an interrupted run ends."""
+        try:
+            self.finish_write()
+        except MegarlError:  # Rank 0 has shown it as a warning, and this save may still succeed.
+            self._saved_step = self._published_step
+        self._save(state, in_background=False)
+
+    def finish_write(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one, and raise on all ranks if it failed."""
+        if write := self._write:
+            wait_for_rank_zero(self.join_thread)  # Pruning may have to verify an older checkpoint.
+            self._write = None
+            run_on_all_ranks(write.result)
+
+    def join_thread(self) -> None:
+        """Wait until this rank's write has ended, whatever its outcome. This is not a collective."""
+        futures.wait([self._write] if self._write else [])
+
+    def _save(self, state: RunState, in_background: bool) -> None:
         """Write a checkpoint of the last finished step unless it has one, and delete those that are not kept."""
-        if state.step > self._saved_step:
-            path = self._checkpoint(state.step)
-            self._activate_trainer()
-            metrics = run_on_rank_zero(lambda: self._job.folder.metrics.line(state.step))
-            save_checkpoint(self._job, self._trainer, state, metrics, path)
-            self._saved_at, self._saved_step = time.monotonic(), state.step
-            self._report(Notice(f"saved {path}"))
-            run_on_rank_zero(lambda: self._retention.mark_intact(path))
-            wait_for_rank_zero(self._retention.prune)  # It may have to verify an older checkpoint.
+        if state.step <= self._saved_step:
+            return
+        self.finish_write()
+        path = self._checkpoint(state.step)
+        metrics = run_on_rank_zero(lambda: self._job.folder.metrics.line(state.step))
+        write = run_on_all_ranks(self._writer.prepare, path, state, metrics, copy=in_background)
+
+        def write_and_prune() -> None:
+            try:
+                write()
+                self._published_step = state.step
+                if is_rank_zero():
+                    self._report(Notice(f"saved {path}"))
+                    self._retention.mark_intact(path)
+                    self._retention.prune()
+            except (MegarlError, OSError) as error:
+                if in_background and is_rank_zero():  # The loop raises it only at the end of its step.
+                    self._report(Notice(f"saving step {state.step} failed: {error}", warning=True))
+                raise
+
+        self._saved_at, self._saved_step, self._write = time.monotonic(), state.step, _start_thread(write_and_prune)
+        if not in_background:
+            self.finish_write()
 
     def _checkpoint(self, step: int) -> Path:
         return self._job.folder.checkpoints / step_name(step)
@@ -115,5 +168,19 @@ class CheckpointManager:
             (run.save_every and step % run.save_every == 0)
             or (run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes)
             or (step == total_steps and self._config.final)
-            or self._retention.is_best(step)
+            or self._retention.is_best(step, being_written=self._saved_step if self._write else None)
         )
+
+
+def _start_thread(action: Callable[[], None]) -> futures.Future[None]:
+    """Run `action` in a daemon thread. An executor's thread would keep the process alive after Ctrl-C."""
+    future = futures.Future[None]()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    return future

@@ -1,6 +1,7 @@
 """Choosing which checkpoints a run keeps."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -17,26 +18,39 @@ _FileStats = frozenset[tuple[Path, int, int]]  # Each file's path, size and modi
 
 
 class Retention:
-    """Keeps the newest intact checkpoints and the best one, and deletes the rest. Only rank 0 uses it."""
+    """Keeps the newest intact checkpoints and the best one, and deletes the rest.
+
+    Only rank 0 uses it: `is_best` from the training thread, and `prune` from the thread that writes checkpoints.
+    """
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig, report: Callable[[Event], None]) -> None:
         self._folder, self._config, self._report = folder, config, report
         self._verified: dict[_FileStats, bool] = {}  # A checkpoint is verified again only after its files change.
         self._unranked: set[int] = set()  # Steps whose lost metrics have been warned of.
+        self._lock = threading.Lock()  # No checkpoint is deleted while `is_best` looks at it.
 
     def mark_intact(self, path: Path) -> None:
         """Skip the verification of a checkpoint that this run has just written or verified."""
         self._verified[_file_stats(path)] = True
 
-    def is_best(self, step: int) -> bool:
-        """Return whether a step that has no checkpoint yet has a better metric than every intact checkpoint."""
+    def is_best(self, step: int, being_written: int | None = None) -> bool:
+        """Return whether a step that has no checkpoint yet has a better metric than every intact checkpoint.
+
+        The step `being_written` counts as one of those, so that the answer does not depend on the disk's speed.
+        """
         if not self._config.best_metric:
             return False
-        paths, metrics = self._checkpoints(), self._metrics(step)
-        return self._best(metrics, lambda other: other == step or self._is_intact(paths[other])) == step
+        new = [step] if being_written is None else [step, being_written]
+        with self._lock:
+            paths, metrics = self._checkpoints(), self._metrics(*new)
+            return self._best(metrics, lambda other: other in new or self._is_intact(paths[other])) == step
 
     def prune(self) -> None:
         """Delete all but the newest checkpoints and the best. A damaged one is neither counted nor deleted."""
+        with self._lock:
+            self._prune()
+
+    def _prune(self) -> None:
         paths, keep = self._checkpoints(), self._config.keep
         if len(paths) <= keep:
             return

@@ -27,9 +27,9 @@ class Rollback:
         rank_bytes = host["offloaded"] + host["rollback"] * (1 if job.on_gpu else 2.5)
         needed, available = rank_bytes * job.placement.max_ranks_per_node(), min(m.host_bytes for m in job.machines)
         has_room = config.checkpoint.rollback is True or needed <= _MAX_HOST_FRACTION * available
-        self._trainer, self._makes_copies = trainer, bool(host["rollback"]) and has_room
+        self._trainer, self.makes_copies = trainer, bool(host["rollback"]) and has_room
         self._copies: dict[str, list[Tensor]] = {}
-        self.is_possible = self._makes_copies or offloads_whole_state(config, is_shared)
+        self.is_possible = self.makes_copies or offloads_whole_state(config, is_shared)
         self.warning = ""
         if host["rollback"] and not has_room:
             self.warning = (
@@ -41,7 +41,7 @@ class Rollback:
     @torch.no_grad()
     def snapshot(self) -> None:
         """Copy the weights and the optimizer state to the host, before a step's first update."""
-        for learner in self._trainer.learners if self._makes_copies else ():
+        for learner in self._trainer.learners if self.makes_copies else ():
             with learner.optimizer.state_on_device(changes=False):
                 tensors = _trained_tensors(learner)
                 if learner.name not in self._copies:
@@ -55,7 +55,7 @@ class Rollback:
 
         Adam's step count is not restored, so training must not continue in this process.
         """
-        if not self._makes_copies:  # The host still holds what was offloaded while the servers sampled.
+        if not self.makes_copies:  # The host still holds what was offloaded while the servers sampled.
             self._trainer.revert_to_offloaded()
             return
         for learner in self._trainer.learners:

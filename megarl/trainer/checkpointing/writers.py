@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from megarl.checkpoint.hf_files import Shard, finish_shards, write_shards
 from megarl.core.errors import MegarlError, RunError
@@ -34,14 +33,18 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         run_on_rank_zero(lambda: partial.mkdir(parents=True))
         yield partial
         run_on_rank_zero(finish)
-    except (CheckpointException, MegarlError) as error:  # Every rank has this error, and has stopped writing.
+    except MegarlError as error:  # Every rank has this error, and has stopped writing.
         run_on_rank_zero(lambda: shutil.rmtree(partial, ignore_errors=True))
-        causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
-        raise RunError(f"{explain_write_error(path, causes[0])} Earlier checkpoints are untouched.") from error
+        raise write_failure(path, error) from error
     except BaseException:  # The other ranks may not have this error, so no collective is safe.
         if is_rank_zero():
             shutil.rmtree(partial, ignore_errors=True)
         raise
+
+
+def write_failure(path: Path, cause: Exception) -> RunError:
+    """Return the error for a folder that could not be written."""
+    return RunError(f"{explain_write_error(path, cause)} Earlier checkpoints are untouched.")
 
 
 def store_model_files(job: Job) -> None:
@@ -51,10 +54,8 @@ def store_model_files(job: Job) -> None:
 
 
 def copy_model_files(job: Job, destination: Path) -> None:
-    """Copy the config and tokenizer that `store_model_files` kept into a checkpoint or an export."""
-    run_on_rank_zero(
-        lambda: job.model.without_weights(job.folder.model_files).copy_config_and_tokenizer(destination, job.dtype)
-    )
+    """Copy the config and tokenizer that `store_model_files` kept into a checkpoint or an export, from one rank."""
+    job.model.without_weights(job.folder.model_files).copy_config_and_tokenizer(destination, job.dtype)
 
 
 def export_hf(job: Job, policy: Model, path: Path) -> None:
@@ -70,4 +71,4 @@ def export_hf(job: Job, policy: Model, path: Path) -> None:
     with atomic_folder(path) as folder:
         shards = [shard for written in gather_all(run_on_all_ranks(lambda: write(folder))) for shard in written]
         run_on_rank_zero(lambda: finish_shards(folder, shards))
-        copy_model_files(job, folder)
+        run_on_rank_zero(lambda: copy_model_files(job, folder))
