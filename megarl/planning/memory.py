@@ -14,7 +14,7 @@ from megarl.models.weight_table import EMBEDDING, weight_table
 from megarl.planning.activations import activation_bytes, padding_bytes
 from megarl.planning.hardware import wants_rollback_copy, weight_dtype
 from megarl.planning.placement import Placement
-from megarl.planning.push_buffers import buffer_bytes
+from megarl.planning.push_buffers import buffer_bytes, largest_weights
 from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
 
 GIB = 2**30
@@ -73,7 +73,7 @@ def host_bytes(config: Config, model: Architecture, layout: Layout, is_shared: b
         on_host = weights * is_shared + optimizers * (is_shared or train.offload_optimizer) + frozen
         offloaded, trained = max(offloaded, on_host), max(trained, weights + optimizers)
     rollback = trained * wants_rollback_copy(config, is_shared)
-    resuming = 2 * max(_largest_weights(model)) * DTYPE_BYTES[weight_dtype(config, on_gpu)]  # A weight and its source.
+    resuming = 2 * max(largest_weights(model)) * DTYPE_BYTES[weight_dtype(config, on_gpu)]  # A weight and its source.
     checkpoint = checkpoint_bytes(config, model, layout, on_gpu) if config.checkpoint.background else 0
     return {"offloaded": offloaded, "resuming": resuming, "rollback": rollback, "checkpoint": checkpoint}
 

@@ -19,7 +19,7 @@ def buckets_per_gather(gathered_bytes: float, ep: int) -> int:
 
 def buffer_bytes(config: Config, model: Architecture, layout: Layout, value_bytes: int, is_shared: bool) -> int:
     """Return the most GPU memory that the buffers of a weight sync take on any rank."""
-    embedding, largest = (value_bytes * count for count in _largest_weights(model))
+    embedding, largest = (value_bytes * count for count in largest_weights(model))
     limit, whole = config.rollout.bucket_mb * 2**20, count_parameters(model) * value_bytes
     bucket = min(max(largest, int(limit)), whole)
     # A bucket is filled by its size as it is sent, so in FP8 it takes more weights.
@@ -53,7 +53,7 @@ def _sent_experts(bucket: int, model: Architecture, ep: int, server_tp: int, par
 
 
 @cache
-def _largest_weights(model: Architecture) -> tuple[int, int]:
+def largest_weights(model: Architecture) -> tuple[int, int]:
     """Return the number of parameters in the embedding, and in the largest weight of any layer."""
     table = weight_table(model)
     return math.prod(table[0].shape), max(math.prod(weight.shape) for weight in table if weight.layer is not None)

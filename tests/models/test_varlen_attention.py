@@ -43,7 +43,7 @@ def test_attention_over_query_runs_equals_a_dense_mask(share, budget, monkeypatc
 def test_no_call_gathers_more_keys_than_the_budget_for_64_samples_of_a_long_prompt():
     tree = build_tree([np.r_[np.zeros(30_000, int), n, n] for n in range(1, 65)], share_prefixes=True)
     plan = plan_runs([QueryRun(s.start, s.length, s.path) for s in tree.segments], tree.size, CPU)
-    assert [len(call.keys) for call in plan.calls] == [8 * 30_002] * 8 and 9 * 30_002 > MAX_GATHERED_KEYS
+    assert [len(call.keys) for call in plan.calls] == [8 * 30_002] * 8 and MAX_GATHERED_KEYS < 9 * 30_002
 
 
 @pytest.mark.parametrize(

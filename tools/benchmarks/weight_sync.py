@@ -61,7 +61,8 @@ def first_release_collectives(job: Job) -> tuple[int, int]:
     stage_of = {n: s for s in range(layout.pp) for c in layout.chunk_layers(s) for n in range(c.start, c.stop)}
     buckets, filled, gathers = [0] * layout.pp, [math.inf] * layout.pp, 0.0
     for weight in weight_table(MODEL):
-        stage = stage_of.get(weight.layer, 0 if weight.name == EMBEDDING else layout.pp - 1)
+        outer_stage = 0 if weight.name == EMBEDDING else layout.pp - 1
+        stage = outer_stage if weight.layer is None else stage_of[weight.layer]
         if stage == 0:
             gathers += weight.split != "none" if weight.expert is None else 1 / layout.ep
         for size in map(spec_bytes, form.specs(weight)):

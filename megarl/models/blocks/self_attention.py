@@ -134,7 +134,7 @@ class _AttentionMemory:
     def _flash_backward(self) -> float:
         work = self._work
         # The kernel sums the queries' gradient in float32, padded by 128 tokens for each run.
-        workspace = (work.tokens + 128 * work.query_runs) * (2 * self._query + 4 * self._heads)
+        workspace: float = (work.tokens + 128 * work.query_runs) * (2 * self._query + 4 * self._heads)
         if self._heads > self._kv_heads:  # It holds the keys' and values' gradients once for each query head.
             workspace += 2 * self._keys_in_call * self._query
         gathered = self._keys_in_call * self._key

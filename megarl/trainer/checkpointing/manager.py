@@ -178,7 +178,8 @@ def _start_thread(action: Callable[[], None]) -> futures.Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(action())
+            action()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -49,7 +49,8 @@ class CheckpointWriter:
     def __init__(self, job: Job, trainer: Trainer) -> None:
         """Every rank must make this at the same point."""
         self._job, self._trainer = job, trainer
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(minutes=job.config.cluster.timeout_minutes))
+        timeout = timedelta(minutes=job.config.cluster.timeout_minutes)
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
     def prepare(self, path: Path, state: RunState, metrics: Metrics, copy: bool) -> Callable[[], None]:
         """Return a function that writes the checkpoint. Every rank must call that, and it raises on all or on none.
