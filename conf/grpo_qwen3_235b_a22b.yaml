@@ -9,7 +9,7 @@ rollout:
   prompts: 1280
   max_new_tokens: 30720
   max_staleness: 1  # A step does not wait for its longest responses, which go on after the update.
-  start_minutes: 60  # Each server reads 470 GB.
+  concurrency: 256  # About as many rows as a KV cache holds. The other prompts wait for the first free server.
 train:
   minibatch_rows: 2560
 parallel: {tp: 4, pp: 8, cp: 2, ep: 8}

@@ -84,7 +84,7 @@ class Task:
 
     problem: Problem
     prompt_ids: Ints  # [prompt tokens], with any chat template applied.
-    index: int  # The prompt's place in its step, from 0.
+    index: int  # The prompt's place in its step, from 0. With partial rollouts, in the step that it was drawn for.
     samples: int  # The number of episodes to play.
     sampling: Sampling
     seed: int | None  # None unless the run is deterministic.

@@ -107,7 +107,7 @@ def _nodes_spanned(config: Config, devices_per_node: int) -> int:
     tp, asked = config.rollout.tp, integer_flag(named_flags(config.rollout.server_args), "nnodes", 0)
     if asked < 0 or (asked and tp % asked):
         raise UserError(f"rollout.server_args.nnodes={asked} must divide rollout.tp={tp}. Remove it.")
-    if not asked and tp > devices_per_node and tp % devices_per_node:
+    if not asked and tp > devices_per_node and tp % devices_per_node and config.cluster.nodes > 1:
         raise UserError(
             f"A server of rollout.tp={tp} does not fit on the {devices_per_node} device(s) that a node has for "
             f"servers. To span nodes, set rollout.tp to a multiple of {devices_per_node}."

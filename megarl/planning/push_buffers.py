@@ -21,6 +21,7 @@ def buffer_bytes(config: Config, model: Architecture, layout: Layout, value_byte
     """Return the most GPU memory that the buffers of a weight sync take on any rank."""
     embedding, largest = (value_bytes * count for count in largest_weights(model))
     limit, whole = config.rollout.bucket_mb * 2**20, count_parameters(model) * value_bytes
+    limit /= layout.pp if is_shared else 1  # There, each stage fills a part of every bucket.
     bucket = min(max(largest, int(limit)), whole)
     # A bucket is filled by its size as it is sent, so in FP8 it takes more weights.
     gathered_limit = limit * (value_bytes if config.fp8.rollout else 1)

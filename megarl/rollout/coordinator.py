@@ -119,6 +119,11 @@ class Coordinator:
         await self._receiving
 
     @ray.method
+    async def raise_if_lost(self) -> None:
+        if self._interruption.done() and isinstance(error := self._interruption.result(), ServerLost):
+            raise error
+
+    @ray.method
     async def end_update(self, version: int) -> None:
         await _wait_for_all(worker.end_update.remote() for worker in self._workers)
         # Only now do all engines hold `version`. The pushes before the first rollout must not start any sampling.

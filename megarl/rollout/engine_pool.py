@@ -35,7 +35,7 @@ class RayEnginePool:
         ray_result(self._coordinator.begin_update.remote())
 
     def receive(self, version: int) -> PendingCall:
-        return _PendingRayCall(self._coordinator.receive.remote(version))
+        return _PendingReceive(self._coordinator.receive.remote(version), self._coordinator)
 
     def load_handle(self, engine: int, tp_rank: int, handle: str, version: int) -> PendingCall:
         return _PendingRayCall(self._workers[engine].load_handle.remote(tp_rank, handle, version))
@@ -76,3 +76,16 @@ class _PendingRayCall:
     def raise_if_failed(self) -> None:
         if ray.wait([self._call], timeout=0.002)[0]:
             self.wait()
+
+
+class _PendingReceive(_PendingRayCall):
+    """On GPUs, a server answers once it has queued a broadcast. It can still die before that broadcast is done."""
+
+    def __init__(self, call: "ray.ObjectRef[None]", coordinator: "CoordinatorHandle") -> None:
+        super().__init__(call)
+        self._coordinator = coordinator
+
+    def raise_if_failed(self) -> None:
+        if ray.wait([self._call], timeout=0.002)[0]:
+            self.wait()
+            ray_result(self._coordinator.raise_if_lost.remote())

@@ -5,7 +5,8 @@ others' tokens during the trainer's turn, and continue them with the new weights
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 from megarl.config.schema import RolloutConfig
 from megarl.rollout.dispatch import Dispatcher, Played
@@ -27,6 +28,7 @@ class PartialRollouts:
     def __init__(self, config: RolloutConfig, mixture: TaskMixture, dispatcher: Dispatcher) -> None:
         self._config, self._mixture, self._dispatcher = config, mixture, dispatcher
         self._in_flight: list[_InFlight] = []  # Oldest first.
+        self._indices = cycle(range(config.prompts))  # A prompt's step is not known yet when it is drawn.
 
     async def take(self, count: int, step: int) -> tuple[list[Assignment], list[list[GroupSummary]]]:
         """Return `count` finished prompts for `step` and their groups, oldest first, or fewer if the data ends.
@@ -36,6 +38,7 @@ class PartialRollouts:
         """
         left_over = self._config.extra_prompt_count if step < self._mixture.steps else 0
         drawn = self._mixture.draw(max(count + left_over - len(self._in_flight), 0))
+        drawn = [replace(each, prompt=replace(each.prompt, index=next(self._indices))) for each in drawn]
         last_step = step + self._config.max_staleness
         played = self._dispatcher.play(drawn)
         self._in_flight += [_InFlight(*pair, last_step) for pair in zip(drawn, played, strict=True)]

@@ -1,4 +1,7 @@
-"""Saving a step's rollout. Each worker writes the groups that it played, so no token passes through the coordinator."""
+"""Saving a step's rollout. Each worker writes the groups that it played, and the coordinator joins those parts.
+
+For parquet, that is one rename. For JSONL, it copies all their bytes into one file.
+"""
 
 import asyncio
 import shutil

@@ -1,7 +1,7 @@
 """The coordinator's sampling: it has prompts played, and joins the groups that come back into a rollout.
 
 It works from summaries and object-store references. Tokens reach it in two cases: `GroupMetadata` holds each group's
-common prompt, and it fetches the few groups that it writes to samples/.
+common prompt, and it fetches the few groups that it writes to samples/. It also copies a JSONL rollout's bytes.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ has to announce a bucket.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched, chain, zip_longest
 
 from megarl.models.architecture import Architecture
@@ -51,6 +51,7 @@ def shared_rounds(model: Architecture, layout: Layout, form: BucketFormat, parts
     """Return the rounds of a push to servers whose GPUs each hold one of `parts` runs of consecutive experts."""
     stages = [stage_weights(model, layout, stage) for stage in range(layout.pp)]
     per_part = experts_per_rank(model, parts)
+    form = replace(form, limit=form.limit / layout.pp)  # The stages' buckets reach a server as one.
 
     def turns(by_stage: list[list[Bucket]]) -> list[Sequence[Bucket]]:
         return list(zip_longest(*by_stage, fillvalue=EMPTY))

@@ -61,7 +61,8 @@ def test_the_placement_says_which_experts_a_server_rank_can_hold(settings, ep, c
         ("rollout.extra_prompts=1", "need rollout.max_staleness above 0"),
         ("rollout.push=broadcast", "cannot work"),
         ("rollout.tp=16", "do not fit on the devices"),
-        ("rollout.tp=12", "a multiple of 8"),
+        ("rollout.tp=12", "do not fit on the devices"),
+        ("rollout.tp=12 cluster.nodes=2 cluster.colocate=false", "a multiple of 4"),
         ("rollout.tp=8 rollout.server_args.nnodes=3", "must divide rollout.tp=8"),
     ],
 )

@@ -3,16 +3,19 @@
 import asyncio
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from megarl import load_config
-from megarl.core.errors import RunError
+from megarl.core.errors import RunError, ServerLost
 from megarl.launch.preflight import prepare_evaluation
 from megarl.planning.job import Resume, RunState
+from megarl.rollout import engine_pool
 from tests.support.commands import write_live_config
 from tools.benchmarks.cluster import long_tailed
-from tools.benchmarks.simulated_cluster import SimulatedCluster
+from tools.benchmarks.simulated_cluster import SimulatedCluster, SimulatedWorker
 from tools.benchmarks.simulated_server import SimulatedLoop
 
 
@@ -115,3 +118,31 @@ def test_dynamic_sampling_keeps_the_bound_and_leaves_nothing_in_flight(simulate)
     assert len(trained) == 36 and cursor.pending == ()
     assert sorted(trained) == [position for position in range(cursor.issued) if position % 3]
     assert max(turn.rollout.metrics["rollout/max_staleness"] for turn in turns) == 1
+
+
+def test_partial_rollouts_number_their_prompts_as_whole_steps_would(simulate, monkeypatch):
+    indices, play_one = {}, SimulatedWorker._play_one
+
+    async def recorded(worker, assignment, sampler):
+        indices[assignment.position] = assignment.prompt.index
+        return await play_one(worker, assignment, sampler)
+
+    monkeypatch.setattr(SimulatedWorker, "_play_one", recorded)
+    simulate("rollout.prompts=4 rollout.samples=8 rollout.max_staleness=1 run.steps=3", 2, long_tailed, (1, 2, 3))
+    assert indices == {position: position % 4 for position in range(12)}
+
+
+def test_a_rank_that_still_broadcasts_learns_of_a_server_that_died_after_it_answered(simulate):
+    cluster, _ = simulate("", 2, lambda _: [[1]])
+
+    async def lose_a_server():
+        coordinator = cluster.coordinator
+        coordinator._interruption = asyncio.Future()
+        await coordinator.raise_if_lost()
+        coordinator._interruption.set_result(ServerLost("It died."))
+        await coordinator.raise_if_lost()
+
+    handle = mock.Mock(**{"raise_if_lost.remote": lambda: asyncio.run(lose_a_server())})
+    has_answered = SimpleNamespace(wait=lambda calls, timeout: (calls, []))
+    with mock.patch.multiple(engine_pool, ray=has_answered, ray_result=lambda call: call), pytest.raises(ServerLost):
+        engine_pool.RayEnginePool(handle, stop=None).receive(1).raise_if_failed()

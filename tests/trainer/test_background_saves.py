@@ -5,7 +5,9 @@ import re
 import signal
 import threading
 import time
+from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -190,6 +192,41 @@ def test_the_end_of_the_run_waits_for_the_write(tiny, tmp_path):
     assert names(tmp_path / "run/checkpoints") == ["step-000003"]
 
 
+def hang_on_rank_zero(stop):
+    from megarl.trainer.checkpointing import saving
+
+    saving.timedelta = lambda minutes: timedelta(seconds=3)  # The timeout of the writers' own group.
+    if dist.get_rank() == 0:
+        saving.write_shard = lambda *_: threading.Event().wait()
+
+
+@pytest.mark.parametrize("background", [True, pytest.param(False, marks=full)])
+def test_a_write_that_hangs_on_rank_zero_ends_the_run(background, tiny, tmp_path):
+    with pytest.raises(AssertionError, match="Timed out"):
+        run(tmp_path, tiny(), EVERY_STEP | {"checkpoint.background": background}, 2, hang_on_rank_zero)
+
+
+def write_for_an_hour(stop):
+    """Stop the manager's clock, except that it jumps by an hour before the first step and in every write."""
+    from megarl.trainer.checkpointing import manager, saving
+
+    now, write = [0], saving.write_shard
+    manager.time = SimpleNamespace(monotonic=lambda: now[0])
+
+    def wait_an_hour():
+        now[0] += 3600
+
+    saving.write_shard = lambda *arguments: wait_an_hour() or write(*arguments)
+    during_rollout(1, wait_an_hour)
+
+
+@pytest.mark.parametrize("background", [pytest.param(True, marks=full), False])
+def test_save_minutes_count_from_the_end_of_the_last_write(background, tiny, tmp_path):
+    settings = {"run.save_minutes": 10, "checkpoint.keep": 9, "checkpoint.background": background}
+    run(tmp_path, tiny(), settings, 1, write_for_an_hour)
+    assert names(tmp_path / "run/checkpoints") == ["step-000001", "step-000004"]
+
+
 def offload_while_saving(stop):
     """Offload the trainer as on shared GPUs, and fail if a save moves anything back."""
     from megarl.trainer.checkpointing.manager import CheckpointManager
@@ -224,7 +261,7 @@ def test_an_offloaded_trainer_is_saved_without_reloading(settings, tiny, tmp_pat
 def have_little_memory(stop):
     from megarl.trainer.checkpointing import background, host_copy
 
-    background.USABLE_HOST_FRACTION, host_copy.HostCopy.copy_all = 1e-9, None
+    background._CPU_HOST_FRACTION, host_copy.HostCopy.copy_all = 1e-9, None
 
 
 def test_a_run_without_room_for_the_copy_says_so_and_saves_without_one(tiny, tmp_path):

@@ -14,11 +14,13 @@ import numpy as np
 import yaml
 
 from megarl import load_config
+from megarl.core.records import RolloutIndex
 from megarl.launch.preflight import prepare_evaluation
 from megarl.models.layout import Layout
 from megarl.rollout.dispatch import Dispatcher
 from megarl.trainer.batching.packing import plan_microbatches
 from tools.benchmarks.measure import ROOT
+from tools.benchmarks.ray_replies import reply_seconds
 from tools.benchmarks.simulated_cluster import SimulatedCluster
 from tools.benchmarks.simulated_server import SimulatedLoop
 
@@ -35,6 +37,7 @@ class Size:
     prompts: int
     servers: int
     dp: int  # Each replica has 32 ranks.
+    concurrency: int = 1024
 
 
 def long_tailed(position: int) -> list[list[int]]:
@@ -46,19 +49,25 @@ def long_tailed(position: int) -> list[list[int]]:
 
 def measure_all(repeats: int) -> Iterator[str]:
     """Yield a line for each size, way of dealing and staleness. The simulation is deterministic, and runs once."""
-    for size in (Size(125, 26, 2), Size(1250, 256, 16), Size(128, 256, 16)):
+    for size in (Size(125, 26, 2), Size(1250, 256, 16), Size(128, 256, 16), Size(1280, 32, 16, concurrency=256)):
         for dealing, staleness in (("in turn", 0), ("by load", 0), ("by load", 1)):
             make = Dispatcher.for_job if dealing == "by load" else lambda _, workers: Dispatcher(workers, math.inf)
             with tempfile.TemporaryDirectory() as scratch, mock.patch.object(Dispatcher, "for_job", make):
-                result = asyncio.run(_simulate(size, staleness, Path(scratch)), loop_factory=SimulatedLoop)
+                result, rollout = asyncio.run(_simulate(size, staleness, Path(scratch)), loop_factory=SimulatedLoop)
             yield f"{size.prompts * SAMPLES:,} rows, {size.servers} servers, {dealing}, staleness {staleness}: {result}"
+        yield f"Replies to {32 * size.dp} ranks on Ray: {reply_seconds(rollout, 32 * size.dp, size.dp):.2f} s of CPU"
 
 
-async def _simulate(size: Size, staleness: int, folder: Path) -> str:
+async def _simulate(size: Size, staleness: int, folder: Path) -> tuple[str, RolloutIndex]:
     config = {
         "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},  # Only its tokenizer is used.
         "data": {"train": str(ROOT / "examples/data/sums_train.jsonl")},
-        "rollout": {"prompts": size.prompts, "samples": SAMPLES, "max_staleness": staleness, "concurrency": 1024},
+        "rollout": {
+            "prompts": size.prompts,
+            "samples": SAMPLES,
+            "max_staleness": staleness,
+            "concurrency": size.concurrency,
+        },
         "cluster": {"gpus_per_node": 0},
         "run": {"dir": str(folder / "run"), "steps": STEPS + 2},
     }
@@ -74,10 +83,13 @@ async def _simulate(size: Size, staleness: int, folder: Path) -> str:
     for index in (turn.rollout.index for turn in turns):
         plan_microbatches(index, np.arange(len(index)), layout, ROW_TOKENS, share_prefixes=True, pair_cost=1 / 30000)
     planned = time.process_time()
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()  # Before the cluster, which refers to them, is freed.
 
     seconds = fmean(turn.seconds for turn in turns)
-    return (
+    result = (
         f"a turn takes {seconds:.0f} simulated s, and servers are {fmean(t.busy_seconds for t in turns) / seconds:.1%} "
         f"busy; a step takes {(sampled - started) / STEPS:.2f} s of coordinating and simulating, "
         f"{(planned - sampled) / STEPS:.2f} s of planning and {calls // STEPS:,} calls to workers"
     )
+    return result, turns[-1].rollout.index

@@ -14,6 +14,7 @@ from megarl.rollout.saved.formats import format_of
 from megarl.rollout.saved.records import RowParser, group_records
 
 GROUPS, SAMPLES, PROMPT_TOKENS, ROW_TOKENS, VOCABULARY = 5, 8, 1024, 32_768, 150_000
+JOINED_PARTS = 25  # A tenth of a step.
 
 
 def measure_all(repeats: int) -> Iterator[str]:
@@ -32,7 +33,7 @@ def measure_all(repeats: int) -> Iterator[str]:
             file_format, writing, reading = format_of(path), [], []
             for _ in range(repeats):
                 started = time.perf_counter()
-                file_format.write_part(
+                sizes = file_format.write_part(
                     path, ((n * SAMPLES, [*group_records(g, n, 0, 0)]) for n, g in enumerate(groups))
                 )
                 written = time.perf_counter()
@@ -43,3 +44,13 @@ def measure_all(repeats: int) -> Iterator[str]:
                 f"{rows} rows as {path.suffix[1:]}: {path.stat().st_size / 1e6:.1f} MB, written in "
                 f"{np.mean(writing):.2f} s and read in {np.mean(reading):.2f} s"
             )
+            if path.suffix == ".jsonl":  # Parquet's parts are joined by a rename.
+                (folder := Path(scratch, "parts")).mkdir()
+                copies = [folder / f"{number}.jsonl" for number in range(JOINED_PARTS)]
+                for copy in copies:
+                    copy.hardlink_to(path)
+                started = time.perf_counter()
+                file_format.join_parts(
+                    folder, [(c, size) for c in copies for size in sizes], Path(scratch, "all.jsonl")
+                )
+                yield f"joining {JOINED_PARTS} such parts: {time.perf_counter() - started:.2f} s"

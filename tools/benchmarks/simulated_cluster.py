@@ -32,9 +32,9 @@ type Lengths = Callable[[int], list[list[int]]]
 class SimulatedWorker(RolloutWorker):
     """A worker with a simulated server. An episode's reward is its prompt's position, and its seed names it."""
 
-    def __init__(self, number: int, version: int, lengths: Lengths, prompt_tokens: int) -> None:
+    def __init__(self, number: int, job: Job, lengths: Lengths, prompt_tokens: int) -> None:
         self._number, self._lengths, self._prompt_tokens = number, lengths, prompt_tokens
-        self.server = SimulatedServer(version)
+        self.server = SimulatedServer(job.state.step, job.concurrency)
         self._started_engine, self._timed_engine = cast(Any, self.server), TimedSampler(self.server)
         self._playing = PlayingPrompts(self._play_one)
 
@@ -95,7 +95,7 @@ class SimulatedCluster:
         config = replace(job.config, rollout=replace(job.config.rollout, engine="sglang"))
         job.folder.path.mkdir(parents=True, exist_ok=True)
         self.calls = Counter[str]()
-        self.workers = [SimulatedWorker(number, job.state.step, lengths, prompt_tokens) for number in range(servers)]
+        self.workers = [SimulatedWorker(number, job, lengths, prompt_tokens) for number in range(servers)]
         handles: list[Any] = [_Handle(worker, self.calls) for worker in self.workers]
         # The actor's constructor sets up a process of its own.
         with mock.patch.multiple(coordinator, ignore_stop_signals=mock.DEFAULT, never_import_torch=mock.DEFAULT):

@@ -39,16 +39,16 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 
 
 class SimulatedServer:
-    """Decodes all its requests as one batch, each to its `max_new_tokens`. A prefill stalls the batch."""
+    """Decodes up to `concurrency` requests as one batch, each to its `max_new_tokens`. A prefill stalls the batch."""
 
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, concurrency: int) -> None:
         self.version = version
         self.busy_seconds = 0.0  # The time during which it had a request, and was not paused.
         self.seeds: list[int | None] = []  # Those of its requests.
         self._decoded = 0.0  # The number of decode steps so far.
         self._stall_seconds = 0.0
         self._running: list[tuple[float, int, float, asyncio.Future[None]]] = []  # End, order, start minus prompt.
-        self._order = count()
+        self._order, self._slots = count(), asyncio.Semaphore(concurrency)
         self._is_paused, self._updated_at = False, 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -59,8 +59,12 @@ class SimulatedServer:
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
         """Return a row of zeros. Its `versions` has one entry, which is the oldest version that sampled a token."""
-        self._advance()
         self.seeds.append(seed)
+        async with self._slots:
+            return await self._decode(prompt_ids, sampling)
+
+    async def _decode(self, prompt_ids: Ints, sampling: Sampling) -> Row:
+        self._advance()
         done, version = asyncio.Future[None](), self.version + self._is_paused
         end, origin = self._decoded + sampling.max_new_tokens, self._decoded - len(prompt_ids)
         heapq.heappush(self._running, (end, next(self._order), origin, done))

@@ -19,9 +19,10 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
     """Return the server's flags by name. The user's `rollout.server_args` override megarl's."""
     context, user_flags = settings.max_length + _CONTEXT_MARGIN, named_flags(settings.server_args)
     layout = ServerLayout(settings.tp, settings.ep, settings.attention_dp)
+    awaits_push = settings.model.is_megatron or settings.quantization or settings.is_shared  # It need not read weights.
     flags: dict[str, Any] = {
         "model_path": settings.model.path,
-        "load_format": "dummy" if settings.model.is_megatron or settings.quantization else "auto",
+        "load_format": "dummy" if awaits_push else "auto",
         "host": LOOPBACK,
         "port": settings.ports[0],
         "nccl_port": settings.ports[1],

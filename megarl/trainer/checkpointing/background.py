@@ -7,6 +7,8 @@ from megarl.planning.fit import USABLE_HOST_FRACTION
 from megarl.planning.job import Job
 from megarl.planning.memory import GIB, host_bytes, state_bytes
 
+_CPU_HOST_FRACTION = 0.5  # Without GPUs, the activations and the engines need the rest of a node's memory.
+
 
 def choose_background(job: Job, has_rollback_copy: bool, report: Callable[[Event], None]) -> bool:
     """Return `checkpoint.background` with `auto` resolved, and warn if the copy that it needs does not fit."""
@@ -19,7 +21,7 @@ def choose_background(job: Job, has_rollback_copy: bool, report: Callable[[Event
         own = max(sum(state_bytes(model, layout, job.dtype, stage).values()) for stage in range(layout.pp))
         rank_bytes += own * (1 + config.algorithm.has_critic)
     needed, available = rank_bytes * job.placement.max_ranks_per_node(), min(m.host_bytes for m in job.machines)
-    if needed <= USABLE_HOST_FRACTION * available:
+    if needed <= (USABLE_HOST_FRACTION if job.on_gpu else _CPU_HOST_FRACTION) * available:
         return True
     text = (
         "training will wait while checkpoints are written: the copy needed to write them in the background would "

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
+from typing import NamedTuple
 
 from megarl.checkpoint.manifest import DamagedCheckpoint, read_manifest, record_metrics
 from megarl.config.show import differences, to_yaml, tree_to_yaml
@@ -16,15 +17,26 @@ from megarl.planning.job import Job, RunState
 from megarl.trainer.checkpointing.retention import Retention
 from megarl.trainer.checkpointing.saving import CheckpointWriter
 from megarl.trainer.checkpointing.writers import export_hf, store_model_files
-from megarl.trainer.collectives import is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
+from megarl.trainer.collectives import first_of, is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 from megarl.trainer.trainer import Trainer
+
+
+class _Write(NamedTuple):
+    """One rank's view of a checkpoint in progress."""
+
+    written: futures.Future[None]
+    pruned: futures.Future[None]  # It ends after `written`.
+
+    def needs_attention(self) -> bool:
+        """Return whether all is done, or this rank's write has failed, as it does when another rank's hangs."""
+        return self.pruned.done() and (is_rank_zero() or self.written.exception() is not None)
 
 
 class CheckpointManager:
     """Writes a run's checkpoints and Hugging Face exports, and deletes old checkpoints.
 
     Every rank must call each method. Only rank 0 reads the clock and the folder, so that all ranks decide alike.
-    A thread on each rank writes one checkpoint at a time, and rank 0's then announces it and deletes old ones.
+    A thread on each rank writes one checkpoint at a time, and rank 0 then announces it and deletes old ones.
     """
 
     def __init__(
@@ -41,10 +53,10 @@ class CheckpointManager:
         """
         self._activate_trainer, self._in_background = activate_trainer, in_background
         self._job, self._trainer, self._report, self._config = job, trainer, report, job.config.checkpoint
-        self._saved_at, self._saved_step = time.monotonic(), job.state.step  # Of the last save that was started.
-        self._published_step = job.state.step
+        self._saved_step = job.state.step  # Of the last save that was started.
+        self._saved_at, self._published_step = time.monotonic(), job.state.step  # Of the last that was completed.
         self._retention, self._writer = Retention(job.folder, self._config, report), CheckpointWriter(job, trainer)
-        self._write: futures.Future[None] | None = None  # The write whose outcome the ranks have not yet agreed on.
+        self._write: _Write | None = None  # The write whose outcome the ranks have not yet agreed on.
 
     def prepare_folder(self, total_steps: int) -> None:
         """Set aside whatever the run's folder holds past the resumed step, and record the config and tokenizer."""
@@ -63,7 +75,7 @@ class CheckpointManager:
         This also raises if an earlier checkpoint's write has failed since the last call.
         """
         step, every = state.step, self._config.hf_every
-        if self._write and run_on_rank_zero(self._write.done):
+        if self._write and first_of(self._write.needs_attention() or None):
             self.finish_write()
         if step and step == self._saved_step:
             run_on_rank_zero(lambda: self._record_late_metrics(step))
@@ -105,13 +117,13 @@ class CheckpointManager:
     def finish_write(self) -> None:
         """Wait for the checkpoint that is being written, if there is one, and raise on all ranks if it failed."""
         if write := self._write:
-            wait_for_rank_zero(self.join_thread)  # Pruning may have to verify an older checkpoint.
             self._write = None
-            run_on_all_ranks(write.result)
+            run_on_all_ranks(write.written.result)  # If one rank's write hangs, those of the others time out.
+            wait_for_rank_zero(write.pruned.result)  # This has no timeout, since it may verify an older checkpoint.
 
     def join_thread(self) -> None:
         """Wait until this rank's write has ended, whatever its outcome. This is not a collective."""
-        futures.wait([self._write] if self._write else [])
+        futures.wait(self._write or ())
 
     def _save(self, state: RunState, in_background: bool) -> None:
         """Write a checkpoint of the last finished step unless it has one, and delete those that are not kept."""
@@ -122,20 +134,24 @@ class CheckpointManager:
         metrics = run_on_rank_zero(lambda: self._job.folder.metrics.line(state.step))
         write = run_on_all_ranks(self._writer.prepare, path, state, metrics, copy=in_background)
 
-        def write_and_prune() -> None:
+        def write_and_announce() -> None:
             try:
                 write()
-                self._published_step = state.step
-                if is_rank_zero():
-                    self._report(Notice(f"saved {path}"))
-                    self._retention.mark_intact(path)
-                    self._retention.prune()
-            except (MegarlError, OSError) as error:
+            except Exception as error:
                 if in_background and is_rank_zero():  # The loop raises it only at the end of its step.
                     self._report(Notice(f"saving step {state.step} failed: {error}", warning=True))
                 raise
+            self._saved_at, self._published_step = time.monotonic(), state.step
+            if is_rank_zero():
+                self._report(Notice(f"saved {path}"))
 
-        self._saved_at, self._saved_step, self._write = time.monotonic(), state.step, _start_thread(write_and_prune)
+        def prune() -> None:
+            if is_rank_zero() and not written.exception():
+                self._retention.mark_intact(path)
+                self._retention.prune()
+
+        self._saved_step, written = state.step, _start_thread(write_and_announce)
+        self._write = _Write(written, _start_thread(prune))
         if not in_background:
             self.finish_write()
 
@@ -166,7 +182,7 @@ class CheckpointManager:
         run = self._job.config.run
         return bool(
             (run.save_every and step % run.save_every == 0)
-            or (run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes)
+            or (run.save_minutes and not self._write and time.monotonic() - self._saved_at >= 60 * run.save_minutes)
             or (step == total_steps and self._config.final)
             or self._retention.is_best(step, being_written=self._saved_step if self._write else None)
         )

@@ -25,6 +25,7 @@ class Rollback:
         host = host_bytes(config, job.model.architecture, job.layout, is_shared, job.on_gpu)
         # A CPU rank's own weights, gradients and optimizer are in host memory too.
         rank_bytes = host["offloaded"] + host["rollback"] * (1 if job.on_gpu else 2.5)
+        rank_bytes += host["checkpoint"] * (config.checkpoint.background is True)  # With `auto`, that copy gives way.
         needed, available = rank_bytes * job.placement.max_ranks_per_node(), min(m.host_bytes for m in job.machines)
         has_room = config.checkpoint.rollback is True or needed <= _MAX_HOST_FRACTION * available
         self._trainer, self.makes_copies = trainer, bool(host["rollback"]) and has_room
