@@ -29,7 +29,7 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Estimate a config's memory, and list the layouts and servers that fit.
+    """Estimate memory, and list the layouts and servers that fit.
 
     It needs no GPU, and does not download the model's weights.
     """

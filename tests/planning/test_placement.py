@@ -62,7 +62,7 @@ def test_the_placement_says_which_experts_a_server_rank_can_hold(settings, ep, c
         ("rollout.push=broadcast", "cannot work"),
         ("rollout.tp=16", "do not fit on the devices"),
         ("rollout.tp=12", "do not fit on the devices"),
-        ("rollout.tp=12 cluster.nodes=2 cluster.colocate=false", "a multiple of 4"),
+        ("rollout.tp=6 cluster.nodes=2", "a multiple of 4"),
         ("rollout.tp=8 rollout.server_args.nnodes=3", "must divide rollout.tp=8"),
     ],
 )

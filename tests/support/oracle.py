@@ -55,6 +55,8 @@ def train(config, steps, rates=None, patch_model=None):
 
     for step, rows in enumerate(steps):
         adam.param_groups[0]["lr"] = rates[step] if rates else optim.lr
+        if critic and rates:
+            critic.adam.param_groups[0]["lr"] = config.critic.lr * rates[step] / optim.lr
         with torch.no_grad():
             old, frozen = ([logprobs for logprobs, _ in scores(m, rows)] for m in (model, reference))
         if algorithm.old_logprobs == "sampler":

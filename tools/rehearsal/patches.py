@@ -112,6 +112,7 @@ def _patch_driver(gpu: FakeGpu) -> None:
         _lazy_init=_nothing,
         set_device=_nothing,
         current_device=lambda: DEVICE,
+        get_device_capability=lambda *_: (9, 0),  # A broadcast asks whether NCCL has FP8.
         is_current_stream_capturing=lambda: False,
         synchronize=lambda *_: gpu.recorder.record_sync(),
         Stream=_Stream,

@@ -71,7 +71,7 @@ class RolloutConfig:
     )
     extra_prompts: int | Auto = setting(
         "auto",
-        "With `rollout.max_staleness` on shared devices, keep this many more prompts in flight than a step trains on. "
+        "Keep this many more prompts in flight than a step trains on, with `rollout.max_staleness` on shared devices. "
         "It can be at most `rollout.prompts`, and `auto` is half of that, rounded up.",
         at_least=1,
     )
@@ -112,7 +112,7 @@ class RolloutConfig:
     )
     ep: int = setting(
         1,
-        "Deal each server's experts out to this many groups of its GPUs, with expert parallelism. It must divide "
+        "Split each server's experts over this many groups of its GPUs, with expert parallelism. It must divide "
         "`rollout.tp` and the number of experts.",
         at_least=1,
     )

@@ -90,8 +90,8 @@ class CheckpointConfig:
     )
     optimizer_format: OptimizerFormat = setting(
         "reshardable",
-        "This has no effect. Both values write a checkpoint that resumes on any parallel layout, with each rank "
-        "reading only its own shard.",
+        "Leave this out, since it has no effect. Both values write a checkpoint that resumes on any parallel layout, "
+        "with each rank reading only its own shard.",
     )
     hf_every: int | None = setting(
         None,

@@ -146,7 +146,7 @@ class CheckpointManager:
                 self._report(Notice(f"saved {path}"))
 
         def prune() -> None:
-            if is_rank_zero() and not written.exception():
+            if not written.exception() and is_rank_zero():  # Every rank first waits for its write.
                 self._retention.mark_intact(path)
                 self._retention.prune()
 
