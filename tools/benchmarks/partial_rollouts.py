@@ -8,11 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
 from megarl import Environment, Episode, Sampler, Score, Task
 from tools.benchmarks.figures import format_range, format_speedup
 from tools.benchmarks.measure import train
 
-MEDIAN_TOKENS, SIGMA, MAX_TOKENS, STEPS = 10, 1.5, 256, 8
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIGMA, STEPS, LONGEST_OVER_MEDIAN = 1.5, 8, 25.6
+_TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _PHASES = ("rollout", "handover", "update", "push")
 
 
@@ -27,27 +31,43 @@ class LongTail(Environment):
 
     async def play(self, task: Task, sampler: Sampler, seed: int | None) -> Episode:
         generator = self._generators.setdefault(task.problem.question, random.Random(task.problem.question))
-        length = min(round(MEDIAN_TOKENS * generator.lognormvariate(0, SIGMA)) + 1, MAX_TOKENS)
+        longest = task.sampling.max_new_tokens
+        length = min(round(longest / LONGEST_OVER_MEDIAN * generator.lognormvariate(0, SIGMA)) + 1, longest)
         row = await sampler.generate(task.prompt_ids, replace(task.sampling, max_new_tokens=length), seed)
         return Episode([row], Score(random.random()))  # Random rewards give every row an advantage, so none is dropped.
 
     def max_length(self, longest_prompt: int) -> int:
-        return longest_prompt + MAX_TOKENS
+        return longest_prompt + self.config.rollout.max_new_tokens
 
 
 def measure_all(repeats: int) -> Iterator[str]:
+    """Yield the figures for a tiny random model with long responses, and for SmolLM2 with short ones.
+
+    As on a GPU, the tiny model's decode step takes about as long for one row as for many.
+    """
+    with tempfile.TemporaryDirectory() as tiny:
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+        tokenizer.save_pretrained(tiny)
+        config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **_TINY)
+        AutoModelForCausalLM.from_config(config).save_pretrained(tiny)
+        yield from (f"tiny model, {line}" for line in _compare(tiny, 1024, repeats))
+    yield from (f"SmolLM2, {line}" for line in _compare(SMOLLM2, 256, repeats=1))  # Each run takes five minutes.
+
+
+def _compare(model: str, max_tokens: int, repeats: int) -> Iterator[str]:
     """Yield the mean step time at each staleness. Both train on the same prompts, with the same lengths."""
     seconds = {0: list[float](), 1: list[float]()}
     for seed in range(repeats):
         for staleness, means in seconds.items():
             config = {
-                "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+                "model": {"path": model},
                 "data": {"train": "examples/data/sums_train.jsonl"},
                 "rollout": {"prompts": 4, "samples": 4, "ignore_eos": True, "max_staleness": staleness},
                 "run": {"steps": STEPS, "seed": seed},
             }
             settings = [
                 f"rollout.environment={__file__}:LongTail",
+                f"rollout.max_new_tokens={max_tokens}",
                 "rollout.engine=sglang",
                 "rollout.push=shared_memory",
             ]
