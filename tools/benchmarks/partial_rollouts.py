@@ -8,15 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
 from megarl import Environment, Episode, Sampler, Score, Task
+from megarl.launch.machine_checks.trial_files import write_trial
 from tools.benchmarks.figures import format_range, format_speedup
 from tools.benchmarks.measure import train
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIGMA, STEPS, LONGEST_OVER_MEDIAN = 1.5, 8, 25.6
-_TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIGMA, LONGEST_OVER_MEDIAN = 1.5, 25.6
 _PHASES = ("rollout", "handover", "update", "push")
 
 
@@ -41,20 +39,17 @@ class LongTail(Environment):
 
 
 def measure_all(repeats: int) -> Iterator[str]:
-    """Yield the figures for a tiny random model with long responses, and for SmolLM2 with short ones.
+    """Yield the figures for the tiny model of `megarl doctor` with long responses, and for SmolLM2 with short ones.
 
     As on a GPU, the tiny model's decode step takes about as long for one row as for many.
     """
-    with tempfile.TemporaryDirectory() as tiny:
-        tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-        tokenizer.save_pretrained(tiny)
-        config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **_TINY)
-        AutoModelForCausalLM.from_config(config).save_pretrained(tiny)
-        yield from (f"tiny model, {line}" for line in _compare(tiny, 1024, repeats))
-    yield from (f"SmolLM2, {line}" for line in _compare(SMOLLM2, 256, repeats=1))  # Each run takes five minutes.
+    with tempfile.TemporaryDirectory() as scratch:
+        tiny = write_trial(Path(scratch)).with_name("model")
+        yield from (f"tiny model, {line}" for line in _compare(str(tiny), 960, 20, repeats))
+    yield from (f"SmolLM2, {line}" for line in _compare(SMOLLM2, 256, 8, repeats=1))  # Each run takes five minutes.
 
 
-def _compare(model: str, max_tokens: int, repeats: int) -> Iterator[str]:
+def _compare(model: str, max_tokens: int, steps: int, repeats: int) -> Iterator[str]:
     """Yield the mean step time at each staleness. Both train on the same prompts, with the same lengths."""
     seconds = {0: list[float](), 1: list[float]()}
     for seed in range(repeats):
@@ -63,7 +58,7 @@ def _compare(model: str, max_tokens: int, repeats: int) -> Iterator[str]:
                 "model": {"path": model},
                 "data": {"train": "examples/data/sums_train.jsonl"},
                 "rollout": {"prompts": 4, "samples": 4, "ignore_eos": True, "max_staleness": staleness},
-                "run": {"steps": STEPS, "seed": seed},
+                "run": {"steps": steps, "seed": seed},
             }
             settings = [
                 f"rollout.environment={__file__}:LongTail",
