@@ -2,8 +2,8 @@ BIN := .venv/bin
 INPUTS := pyproject.toml requirements.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: quickstart install install-sglang install-trackers install-quantize install-te lint test test-full test-te \
-	gpu-wheels benchmark docs requirements
+.PHONY: quickstart install install-sglang install-trackers install-quantize install-fla install-te lint test \
+	test-full test-te gpu-wheels benchmark docs requirements
 
 quickstart: install
 	$(BIN)/megarl train conf/quickstart.yaml
@@ -15,6 +15,8 @@ install-sglang: .venv/.installed-sglang
 install-trackers: .venv/.installed-trackers
 
 install-quantize: .venv/.installed-quantize
+
+install-fla: .venv/.installed-fla
 
 # In an environment of its own: a half-built Transformer Engine breaks Megatron's import.
 install-te: .venv-te/.installed

@@ -9,7 +9,7 @@ algorithm:
   clip_high: 0.28
   dual_clip: 3.0
   aggregation: token-mean
-  correction: token_truncate  # The servers and the trainer route some tokens to different experts.
+  correction: token_truncate  # The servers and the trainer round differently.
 rollout:
   tp: 2
   prompts: 256
@@ -20,6 +20,7 @@ train:
   minibatch_rows: 1024
   max_tokens: 16384
   recompute: full
+  routing_replay: auto  # On, except in a replay of rollouts that were saved without routes.
 parallel: {tp: 2, pp: 2, ep: 8}
 cluster: {nodes: 4}
 eval: {every: 20}

@@ -14,6 +14,7 @@ PARTS = {
     "push": "weight_sync",
     "tools": "tool_calls",
     "trainer": "trainer",
+    "qwen3_5": "linear_attention",
     "checkpoints": "checkpoints",
     "asynchrony": "asynchrony",
     "partial": "partial_rollouts",

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export UV_SYSTEM_CERTS="${UV_SYSTEM_CERTS:-1}"
 { read -r uv && read -r python; } < <(tools/install.sh --tools)
-mapfile -t pins < <(grep -E '^(backports-zstd|megatron-core|omegaconf|xopen)==' requirements.txt)
+mapfile -t pins < <(grep -E '^(backports-zstd|einops|fla-core|megatron-core|omegaconf|xopen)==' requirements.txt)
 
 rm -rf .wheels
 # The wheels are for the GPU machine, which is x86-64. Their dependencies come with torch and transformers.

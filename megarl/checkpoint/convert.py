@@ -5,16 +5,19 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from megarl.checkpoint.carried import carried_tensors, store_carried
 from megarl.checkpoint.hf_files import finish_shards, write_shards
 from megarl.checkpoint.manifest import write_manifest
 from megarl.checkpoint.megatron_writer import write_megatron
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.released_form import in_released_form
 from megarl.checkpoint.weights import open_reader, read_whole, to_hf
 from megarl.core.errors import RunError, UserError
 from megarl.core.files import explain_write_error, publish
@@ -62,8 +65,8 @@ def convert_folder(
 
 
 def as_hf(model: ModelFolder, scratch: Path) -> ModelFolder:
-    """Return the model in Hugging Face format, converting it into `scratch` if it is in Megatron's."""
-    if not model.is_megatron:
+    """Return the model in Hugging Face format, converting it into `scratch` unless an engine can load it."""
+    if model.is_servable:
         return model
     convert_folder(Conversion(model, "hf", None, 1e9), scratch, advance=lambda _: None, check=lambda _: None)
     return replace(model, path=scratch.resolve(), is_megatron=False)
@@ -74,19 +77,21 @@ def _write_converted(conversion: Conversion, folder: Path, advance: Callable[[in
     table = weight_table(model)
 
     def dtype(weight: Weight) -> torch.dtype:
-        return getattr(torch, conversion.dtype) if conversion.dtype else reader.dtype(weight)
+        return getattr(torch, conversion.dtype) if conversion.dtype and not weight.is_frozen else reader.dtype(weight)
 
     def read(weight: Weight) -> Tensor:
-        advance(math.prod(weight.shape))
+        advance(0 if weight.is_frozen else math.prod(weight.shape))
         return read_whole(reader, weight).to(dtype(weight))
 
     conversion.source.copy_config_and_tokenizer(folder, conversion.dtype)
     if conversion.to == "hf":
-        tensors = (named for weight in table for named in to_hf(weight, read(weight)))
+        trained = in_released_form((named for weight in table for named in to_hf(weight, read(weight))), model)
+        tensors = chain(trained, carried_tensors(conversion.source))
         finish_shards(folder, write_shards(folder, tensors, 0, conversion.shard_bytes))
         return
     stacked = {weight.key: dtype(weight) for weight in table}
     if mixed := next((weight for weight in table if dtype(weight) != stacked[weight.key]), None):
         raise UserError(f"Layers store {mixed.name} in different dtypes, and Megatron stacks them. Pass --dtype.")
     write_megatron(folder, model, read, dtype, conversion.shard_bytes)
+    store_carried(conversion.source, folder)
     write_manifest(folder, run=None)

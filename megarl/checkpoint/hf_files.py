@@ -1,6 +1,7 @@
 """Reading parts of weights from Hugging Face safetensors files, and writing such files one shard at a time."""
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megarl.checkpoint.hf_index import INDEX, SINGLE_FILE, locate_tensors
+from megarl.checkpoint.hf_index import INDEX, SINGLE_FILE, Location, locate_tensors
 from megarl.core.errors import UserError
 from megarl.core.files import write_json
 from megarl.models.architecture import Architecture
+from megarl.models.block_fp8 import BLOCK
 from megarl.models.weight_map import HfRows, Weight
 from megarl.models.weight_table import HF_EMBEDDING, HF_HEAD
 
@@ -22,10 +24,13 @@ SHARD_BYTES = 2_000_000_000
 
 
 class HfReader:
-    """Reads Megatron weights, or parts of them, from a Hugging Face folder. See `weights.Reader`."""
+    """Reads Megatron weights, or parts of them, from a Hugging Face folder. See `weights.Reader`.
+
+    A weight in block-scaled FP8 is read as its value times its scale, and counts as stored in bfloat16.
+    """
 
     def __init__(self, folder: Path, model: Architecture) -> None:
-        self._locations = locate_tensors(folder, model)
+        self._locations, self._carried = locate_tensors(folder, model), model.files.carried
         self._files: dict[Path, Any] = {}
         if model.tied and HF_HEAD in self._locations:
             rows = min(model.vocabulary, 64)
@@ -36,24 +41,45 @@ class HfReader:
                 )
 
     def dtype(self, weight: Weight) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self._locations[weight.sources[0].hf_name].dtype)
-        return dtype
+        locations = (self._locations[source.hf_name] for source in weight.sources)
+        dtypes: set[torch.dtype] = {torch.bfloat16 if at.scales else getattr(torch, at.dtype) for at in locations}
+        return reduce(torch.promote_types, dtypes)
 
     def read(self, weight: Weight, part: range) -> Tensor:
         if weight.split == "columns":
             return self._slice(weight.sources[0], slice(part.start, part.stop))
         pieces = [self._slice(source) for source in weight.sources_of(part)]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return rows[:, 0] if weight.is_convolution else rows
+
+    def carried(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors that are not trained. Those in FP8 become bfloat16, like the rest of an export."""
+        for name, location in self._locations.items():
+            if name.startswith(self._carried):
+                tensor = self._open(location).get_tensor(name)
+                if location.scales:
+                    tensor = (tensor.float() * self._scales(location, (), slice(None))).bfloat16()
+                yield name, tensor
 
     def _slice(self, source: HfRows, *columns: slice) -> Tensor:
         location = self._locations[source.hf_name]
+        stored = self._open(location).get_slice(location.stored_name)
+        rows = slice(start := location.first_row + source.start, start + source.rows)
+        expert = () if location.expert is None else (location.expert,)
+        tensor: Tensor = stored[(*expert, rows, *columns)]
+        return tensor.float() * self._scales(location, expert, rows)[:, *columns] if location.scales else tensor
+
+    def _scales(self, location: Location, expert: tuple[int, ...], rows: slice) -> Tensor:
+        """Return the scale of each element in some rows of an FP8 tensor."""
+        assert location.scales
+        blocks: Tensor = self._open(location.scales).get_tensor(location.scales.stored_name)[expert].float()
+        height, width = self._open(location).get_slice(location.stored_name).get_shape()[-2:]
+        return blocks[..., torch.arange(height)[rows] // BLOCK, :][..., torch.arange(width) // BLOCK]
+
+    def _open(self, location: Location) -> Any:
         if location.file not in self._files:
             self._files[location.file] = safe_open(location.file, "pt")
-        stored = self._files[location.file].get_slice(location.stored_name)
-        start = location.first_row + source.start
-        expert = () if location.expert is None else (location.expert,)
-        tensor: Tensor = stored[(*expert, slice(start, start + source.rows), *columns)]
-        return tensor
+        return self._files[location.file]
 
 
 def buckets(tensors: NamedTensors, limit: float) -> Iterator[dict[str, Tensor]]:

@@ -29,7 +29,7 @@ def load_model(
     architecture = folder.architecture if value_head_seed is None else folder.architecture.as_critic()
     reader = open_reader(folder)
     model = build_model(architecture, layout, dtype, device, recompute, kernels)
-    for weight, parameter in model.parameters():
+    for weight, parameter in model.weights():
         if weight.name == HEAD and value_head_seed is not None:
             parameter.data.copy_(new_value_head(architecture.hidden, value_head_seed))
         else:

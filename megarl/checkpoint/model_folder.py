@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.checkpoint.hf_config_file import is_loadable, plain_config, with_dtype
 from megarl.checkpoint.hf_index import locate_tensors, weight_files
 from megarl.checkpoint.manifest import MANIFEST, read_manifest, verify_contents
 from megarl.checkpoint.tokenizer import name_plain_class, names_wrong_class, read_tokenizer
@@ -21,6 +22,7 @@ CRITIC = "critic"  # The subfolder of a checkpoint that holds the critic.
 _AUXILIARY_FILES = (
     "generation_config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt",
     "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja",
+    "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
 
 
@@ -31,6 +33,11 @@ class ModelFolder:
     path: Path
     architecture: Architecture
     is_megatron: bool
+
+    @property
+    def is_servable(self) -> bool:
+        """Whether an engine can load the folder as it is. If not, it needs a conversion or a weight sync."""
+        return not self.is_megatron and is_loadable(read_json_object(self.path / "config.json"))
 
     def critic(self) -> "ModelFolder":
         """Return the critic inside this checkpoint."""
@@ -68,19 +75,16 @@ class ModelFolder:
         return tuple(sorted(i for i in ids if i is not None))
 
     def copy_config_and_tokenizer(self, destination: Path, dtype: str | None) -> None:
-        """Copy everything but the weights, and set `dtype` in config.json unless it is None.
-
-        config.json keeps its own key names, such as `torch_dtype`, which older versions of transformers need.
-        """
+        """Copy everything but the weights, as `plain_config` changes it, and set `dtype` unless it is None."""
         self._copy_auxiliary_files(destination)
         if names_wrong_class(self.path):
             name_plain_class(self.path, destination)
         config = read_json_object(self.path / "config.json")
-        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
-        if dtype is None or all(config.get(key) == dtype for key in keys):
+        wanted = plain_config(with_dtype(config, dtype) if dtype else config)
+        if wanted == config:
             shutil.copyfile(self.path / "config.json", destination / "config.json")
         else:
-            write_json(destination / "config.json", config | dict.fromkeys(keys, dtype))
+            write_json(destination / "config.json", wanted)
 
     def tokenizer_folder(self, scratch: Path) -> Path:
         """Return a folder from which transformers loads tokenizer.json unchanged, making it at `scratch` if needed."""

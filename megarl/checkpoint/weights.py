@@ -57,11 +57,11 @@ def join_shards(weight: Weight, shards: Sequence[Tensor]) -> Tensor:
 
 def to_hf(weight: Weight, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Split a whole Megatron weight into its Hugging Face tensors, and yield each with its name."""
-    pieces: dict[str, list[Tensor]] = {}
+    pieces: dict[str, dict[int, Tensor]] = {}
     for source, piece in zip(weight.sources, tensor.split([source.rows for source in weight.sources]), strict=True):
-        pieces.setdefault(source.hf_name, []).append(piece)
+        pieces.setdefault(source.hf_name, {})[source.start] = piece[:, None] if weight.is_convolution else piece
     for name, parts in pieces.items():
-        yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
+        yield name, parts[0] if len(parts) == 1 else torch.cat([parts[start] for start in sorted(parts)])
 
 
 def new_value_head(hidden: int, seed: int) -> Tensor:

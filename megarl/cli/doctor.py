@@ -17,6 +17,7 @@ from megarl.planning.memory import GIB
 _REQUIRED = ("torch", "megatron-core", "transformers", "ray", "math-verify")
 _OPTIONAL = {
     "sglang": "for rollout.engine=sglang, the default on a GPU: make install-sglang",
+    "fla-core": "for Qwen3.5 on a GPU: make install-fla",
     "nvidia-modelopt": "for `megarl quantize`: make install-quantize",
     "tensorboard": "for tracking.loggers: make install-trackers",
     "wandb": "for tracking.loggers: make install-trackers",

@@ -15,6 +15,8 @@ from megarl.config.schema import DataConfig
 from megarl.core.errors import RunError, UserError
 from megarl.core.files import explain_write_error
 from megarl.data.reading.readers import data_sources
+from megarl.models.architecture import Architecture
+from megarl.models.blocks.self_attention import SelfAttention
 from megarl.tracking.logs import output_to_stderr
 
 
@@ -50,7 +52,7 @@ def quantize(
         raise UserError("`megarl quantize` needs ModelOpt. Run `make install-quantize`.")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another folder.")
-    model, settings = open_model(source, "SRC"), DataConfig(chat=chat, overlong="cut_left")
+    model, settings = open_model(source, "SRC", _check_family), DataConfig(chat=chat, overlong="cut_left")
     limit = min(max_prompt_tokens, model.architecture.context - new_tokens)
     with output_to_stderr(), tempfile.TemporaryDirectory() as scratch:
         ids = _prompts(model, data, settings, limit, prompts)
@@ -72,6 +74,14 @@ def quantize(
         print(
             f"on {shift.tokens} held-out tokens, log-probs moved by {shift.mean:.3f} on average and "
             f"{shift.largest:.3f} at most; the likeliest token stayed the same for {shift.same_likeliest:.1%}"
+        )
+
+
+def _check_family(model: Architecture) -> None:
+    if not all(isinstance(layer.attention, SelfAttention) for layer in model.distinct_layers):
+        raise UserError(
+            f"`megarl quantize` supports only grouped-query attention, and {model.family} has another kind. Serve it "
+            "with SGLang's own `--quantization fp8`, or train with fp8.rollout=true."
         )
 
 

@@ -17,6 +17,6 @@ def common_prefix(first: Ints, second: Ints) -> int:
 def sort_by_prefix(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
     """Return the sequences' indices in lexicographic order, and the prefix length each shares with the one before."""
     # Big-endian bytes compare as the ids do, and far faster than lists.
-    order = sorted(range(len(sequences)), key=lambda i: np.asarray(sequences[i], ">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: np.asarray(sequences[i], ">u8").tobytes())
     shared = [common_prefix(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
     return order, shared

@@ -102,6 +102,8 @@ class Row:
     versions: Ints | None = None  # [output tokens]: how many steps the weights that sampled each had been trained for.
     # More per-token values by name, such as a teacher's log-probs. Each is a numeric array of [output tokens, ...].
     fields: dict[str, NDArray[Any]] = field(default_factory=dict)
+    # With train.routing_replay, the sampler's experts: [tokens of `input_ids`, layers with experts, experts per token].
+    routes: Ints | None = None
 
     @property
     def input_ids(self) -> Ints:

@@ -36,6 +36,7 @@ class EngineSettings:
     load: int = 0  # The number of requests that a rollout is expected to have in flight on this engine.
     ep: int = 1
     attention_dp: int = 1
+    returns_routes: bool = False  # Each row has the experts that its tokens went through.
     addresses: tuple[str, ...] = ()  # The IP address of each of the server's nodes.
     node_rank: int = 0  # Which of those nodes these settings are for.
     # Runs the server's processes on another node until they end, and returns why they did. Cancelling it kills them.

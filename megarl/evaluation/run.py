@@ -82,7 +82,7 @@ def _results(
 def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Group]]]:
     """Start the engines and play every held-out problem. Return the data's warnings, and each problem's groups."""
     with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch:
-        if job.model.is_megatron:  # No trainer is there to push the weights.
+        if not job.model.is_servable:  # No trainer is there to push the weights.
             from megarl.checkpoint.convert import as_hf
 
             job = replace(job, model=as_hf(job.model, Path(scratch) / "hf"))

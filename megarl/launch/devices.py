@@ -23,6 +23,7 @@ def describe_machine(gpus_per_node: int | str = "auto", address: str = LOOPBACK)
         host_bytes=min(physical_memory(), cgroup_memory_limit() or physical_memory()),
         has_te=_has_te(),
         has_apex=importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None,
+        has_fla=importlib.util.find_spec("fla") is not None,
     )
     if gpus_per_node != 0 and has_gpu_driver():
         machine = _with_gpus(machine)

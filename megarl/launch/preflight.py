@@ -29,7 +29,7 @@ from megarl.planning.job import Job
 from megarl.planning.layout import plan_layout
 from megarl.planning.placement import Placement, count_ranks, place
 from megarl.rewards.scorer import check_reward
-from megarl.rollout.sources.choose import check_source_rows, check_source_settings
+from megarl.rollout.sources.choose import check_source_rows, check_source_settings, source_has_routes
 from megarl.tracking.metric_reference import METRICS
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.trackers import check_installed
@@ -57,6 +57,8 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     def plan_for(model: Architecture) -> tuple[Layout, Kernels, Placement]:
         if (config.data.max_prompt_tokens or 0) >= model.context:
             raise UserError(f"data.max_prompt_tokens can be at most {model.context - 1} for this model.")
+        if config.train.routing_replay is True and not model.experts:
+            raise UserError("train.routing_replay needs a model with experts. Set it to false.")
         layout = plan_layout(config.parallel, model, ranks or count_ranks(config, gpus), bool(gpus), config.fp8.recipe)
         kernels, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, bool(ranks))
         check_memory(config, model, layout, machine, placement.max_ranks_per_node())
@@ -65,6 +67,9 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
         return layout, kernels, placement
 
     model, fingerprints = open_starting_model(config, check=plan_for)
+    if config.train.routing_replay == "auto":
+        replays = bool(model.architecture.experts) and source_has_routes(config)
+        config = replace(config, train=replace(config.train, routing_replay=replays))
     job = _job(config, model, *plan_for(model.architecture), machines, inputs | fingerprints)
     check_source_rows(config, model.architecture)
     return job
@@ -114,7 +119,7 @@ def _checked_machines(config: Config, machines: Sequence[Machine] | None) -> tup
             f"cluster.nodes={config.cluster.nodes}, but torchrun runs on {len(machines)} node(s). Make them agree."
         )
     for machine in machines:
-        if len({(len(m.gpus), m.capability, m.has_te, m.has_apex) for m in (machine, machines[0])}) > 1:
+        if len({(len(m.gpus), m.capability, m.has_te, m.has_apex, m.has_fla) for m in (machine, machines[0])}) > 1:
             raise UserError(f"All machines need the same GPUs and libraries, but {machine} differs from {machines[0]}.")
     return tuple(machines)
 

@@ -17,6 +17,7 @@ from megarl.rollout.sources.choose import open_source
 from megarl.rollout.sources.ranks import Ranks
 from megarl.trainer.attention_kernel import choose_attention_kernel
 from megarl.trainer.collectives import gather_all
+from megarl.trainer.linear_attention_check import check_linear_attention
 
 if TYPE_CHECKING:
     from megarl.rollout.coordinator import CoordinatorHandle
@@ -45,6 +46,7 @@ def run_rank(
     initialize_groups(job.layout, timedelta(minutes=job.config.cluster.timeout_minutes))
     try:
         choose_attention_kernel(job, device, report)
+        check_linear_attention(job, device, report)
         if job.placement.servers and (mismatch := grid_mismatch(job.config, job.model.architecture)):
             report(Notice(f"trainer and servers round weights differently: {mismatch}", warning=True))
         ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), gather_all)

@@ -10,6 +10,7 @@ class Kernels:
     te: bool = False  # Transformer Engine's layers, in place of Megatron's local ones.
     varlen_attention: bool = False  # Variable-length FlashAttention, in place of masked SDPA.
     flash_attention_4: bool = False  # Tried first; the run logs which kernel passed its check.
+    fla: bool = False  # Linear attention runs on flash-linear-attention's kernel, in place of the torch form.
     gpu_fusions: bool = False  # Megatron's fused activation and MoE permutation.
     fused_accumulation: bool = False  # Weight gradients are added to the float32 buffer inside the matmul.
     fp8_recipe: str | None = None
@@ -18,4 +19,4 @@ class Kernels:
 
     def __str__(self) -> str:
         parts = ["TE layers" if self.te else "local layers", "varlen attention" if self.varlen_attention else "SDPA"]
-        return ", ".join(parts + [f"FP8 {self.fp8_recipe}"] * bool(self.fp8_recipe))
+        return ", ".join(parts + ["fla"] * self.fla + [f"FP8 {self.fp8_recipe}"] * bool(self.fp8_recipe))

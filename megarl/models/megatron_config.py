@@ -35,6 +35,7 @@ def transformer_config(
         hidden_size=model.hidden,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
+        layernorm_zero_centered_gamma=model.zero_centered_norms,
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,

@@ -43,7 +43,11 @@ class Model:
         return self.chunks[0].config
 
     def parameters(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
-        """Yield this rank's parameters with their entries in the weight table, in the table's order.
+        """Yield the trained ones of `weights`."""
+        return ((weight, tensor) for weight, tensor in self.weights() if isinstance(tensor, torch.nn.Parameter))
+
+    def weights(self) -> Iterator[tuple[Weight, torch.Tensor]]:
+        """Yield this rank's parameters and frozen buffers with their entries in the weight table, in its order.
 
         With tied weights, the last pipeline stage's copy is also listed as the embedding.
         """
@@ -54,6 +58,8 @@ class Model:
             for chunk in self.chunks
             for name, parameter in chunk.named_parameters()
         ]
+        buffers = ((self._table_key(chunk, name), b) for chunk in self.chunks for name, b in chunk.named_buffers())
+        local += (item for item in buffers if item[0] in table)
         for key, parameter in sorted(local, key=lambda item: order[item[0]]):
             yield table[key], parameter
 
@@ -98,7 +104,7 @@ def build_model(
         chunks = [
             GPTModel(
                 config,
-                decoder_spec(architecture, config, stage),
+                decoder_spec(architecture, config, kernels, stage),
                 vocab_size=math.ceil(architecture.vocabulary / layout.tp) * layout.tp,
                 max_sequence_length=architecture.context,
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),

@@ -17,11 +17,14 @@ from megarl.platform.device import to_device
 class Rotation:
     """RoPE for a micro-batch's tokens, in plain torch."""
 
-    cos: Tensor  # [tokens, 1, head_dim]
-    signed_sin: Tensor  # [tokens, 1, head_dim]; the first half is negated.
+    cos: Tensor  # [tokens, 1, rotary dim]
+    signed_sin: Tensor  # [tokens, 1, rotary dim]; the first half is negated.
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """Rotate [tokens, heads, head_dim]."""
+        """Rotate [tokens, heads, head_dim]. Any channels after the rotary ones stay as they are."""
+        if (rest := heads.shape[-1] - self.cos.shape[-1]) > 0:
+            rotary, plain = heads.split_with_sizes([self.cos.shape[-1], rest], -1)
+            return torch.cat([self(rotary), plain], -1)
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
 
 
@@ -29,7 +32,7 @@ class Rotation:
 class FusedRotation:
     """RoPE for a micro-batch's tokens, on Transformer Engine's kernel."""
 
-    angles: Tensor  # [tokens, 1, 1, head_dim]
+    angles: Tensor  # [tokens, 1, 1, rotary dim]
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotate [tokens, heads, head_dim], as one sequence whose table of angles has a row for each token."""

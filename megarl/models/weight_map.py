@@ -7,6 +7,7 @@ ranges of that concatenation.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Literal
 
 # How tensor parallelism splits a weight:
@@ -39,6 +40,8 @@ class Weight:
     layer: int | None = None
     expert: int | None = None
     stack_index: tuple[int, ...] = ()  # Its place where a checkpoint stacks layers or experts under one key.
+    is_frozen: bool = False  # A buffer that is never trained, and stays in float32.
+    is_convolution: bool = False  # Hugging Face has an axis of size 1 between its rows and its columns.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,7 +50,8 @@ class Weight:
     @property
     def hf_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each Hugging Face tensor that the weight is assembled from."""
-        return {source.hf_name: self._shape(source.start + source.rows) for source in self.sources}
+        rows = {source.hf_name: source.start + source.rows for source in self.sources}  # The last range ends it.
+        return {name: (n, 1, *self.shape[1:]) if self.is_convolution else self._shape(n) for name, n in rows.items()}
 
     @property
     def dim(self) -> int:
@@ -60,8 +64,9 @@ class Weight:
         if self.split == "none":
             return [range(length)]
         if self.split == "each_source":
-            rows = self.sources[0].rows
-            return [range(at + rank * rows // size, at + (rank + 1) * rows // size) for at in range(0, length, rows)]
+            bounds = pairwise(accumulate((source.rows for source in self.sources), initial=0))
+            parts = [(start, (stop - start) // size) for start, stop in bounds]
+            return [range(start + rank * rows, start + (rank + 1) * rows) for start, rows in parts]
         width = math.ceil(length / size)
         return [range(min(rank * width, length), min((rank + 1) * width, length))]
 

@@ -38,5 +38,5 @@ def hf_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
 
 @cache
 def count_parameters(model: Architecture) -> int:
-    """Return the number of parameters. Tied weights count once."""
-    return sum(math.prod(weight.shape) for weight in weight_table(model))
+    """Return the number of parameters. Tied weights count once, and frozen buffers not at all."""
+    return sum(math.prod(weight.shape) for weight in weight_table(model) if not weight.is_frozen)

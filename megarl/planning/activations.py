@@ -77,7 +77,11 @@ def _count_weights(model: Architecture, layout: Layout, stage: int) -> int:
     weights = 3  # Those outside the layers.
     for chunk in _layers_by_chunk(model, layout, stage):
         for layer, count in chunk.items():
-            weights += count * (10 + 2 * (layer.experts.count // layout.ep if layer.experts else 0))
+            weights += count * (
+                10
+                + 6 * (layer.attention != layer.attention.softmax_core)
+                + 2 * (layer.experts.count // layout.ep if layer.experts else 0)
+            )
     return weights
 
 
@@ -130,6 +134,7 @@ class _MicroBatchMemory:
             longest_row=largest.prompt + largest.response,
             uses_flash=value_bytes == 2 and config.model.attention != "sdpa",
             expert_load=expert_load,
+            zero_centered_norms=model.zero_centered_norms,
         )
         self._chunks = _layers_by_chunk(model, layout, stage)
         # For each kind of layer on this rank, the estimates of its attention and its MLP.
@@ -156,11 +161,15 @@ class _MicroBatchMemory:
         return layers + received
 
     def inputs(self) -> float:
-        """Count the RoPE table, and the indices of tokens, predictions and keys."""
+        """Count the RoPE table, and replayed routes, and the indices of tokens, predictions, keys and pieces."""
         work = self._work
         keys = work.gathered_keys
         indices = keys if work.uses_flash else 1.3 * (keys + work.tokens * work.longest_row / 256)
-        return work.tokens * (2 * self._model.rotary.dim * self._value_bytes + 80) + 8 * indices + 9 * self._loss_slots
+        token_bytes = 2 * self._model.rotary.dim * self._value_bytes + 80
+        token_bytes += 32 * work.layout.cp * bool(self._model.linear_attention)
+        if self._config.train.routing_replay and (experts := self._model.experts):
+            token_bytes += 8 + 2 * experts.per_token * sum(chunk.total() for chunk in self._chunks)
+        return work.tokens * token_bytes + 8 * indices + 9 * self._loss_slots
 
     def saved(self) -> float:
         """Count what the largest chunk holds from its forward pass to its backward pass, with its output."""

@@ -7,11 +7,18 @@ from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.block_fp8 import BLOCK, FP32_SCALES, is_in_module, projection_names, quantized_names
+from megarl.models.blocks.self_attention import SelfAttention
 from megarl.planning.hardware import Machine
 from megarl.planning.server_layout import server_layout
 from megarl.planning.server_weights import served_tensors
 
-_FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # SGLang holds each as one matrix.
+# SGLang holds each of these as one matrix.
+_FUSED_PROJECTIONS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("kv_a_proj_with_mqa", "q_a_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+)
 
 
 def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> None:
@@ -24,8 +31,8 @@ def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> 
     skip, layout = tuple(config.fp8.rollout_skip or ()), server_layout(config)
     _check_skip_list(model, skip)
     for tensor in served_tensors(model, skip):
-        if tensor.is_quantized and (width := tensor.shard_width(layout)) % BLOCK:
-            fix, module = "Lower rollout.tp", "self_attn" if tensor.is_attention else "mlp"
+        if tensor.is_quantized and tensor.is_split and (width := tensor.shard_width(layout)) % BLOCK:
+            fix, module = "Lower rollout.tp", tensor.name.split(".")[3]
             if model.experts:
                 fix += " or raise rollout." + ("attention_dp" if tensor.is_attention else "ep")
             raise UserError(
@@ -59,8 +66,10 @@ def grid_mismatch(config: Config, model: Architecture) -> str | None:
         )
     # Megatron interleaves queries, keys and values by head, and fuses each rank's gate and up projections.
     for layer in model.distinct_layers:
-        if (head_dim := layer.attention.head_dim) % BLOCK:
+        if isinstance(layer.attention, SelfAttention) and (head_dim := layer.attention.head_dim) % BLOCK:
             return f"the trainer's blocks of {BLOCK} span several heads of {head_dim}. Set fp8.rollout=false."
+        if any(width % BLOCK for width in layer.attention.shard_widths(config.parallel.tp)):
+            return f"a rank's shard of {layer.attention} is not whole blocks of {BLOCK}. Lower parallel.tp."
         for width in layer.mlp.shard_widths(config.parallel.tp):
             if width % BLOCK:
                 return f"a rank's MLP shard of {width} is not a multiple of {BLOCK}. Lower parallel.tp."
@@ -76,7 +85,7 @@ def _check_skip_list(model: Architecture, skip: tuple[str, ...]) -> None:
             raise UserError(f"fp8.rollout_skip: no projection is in {module}. Write it as model.layers.0 or self_attn.")
     for name in sorted(projections):
         partner = _first_fused_with(name)
-        if (name in quantized) != (partner in quantized):
+        if partner in projections and (name in quantized) != (partner in quantized):
             raise UserError(f"fp8.rollout_skip must hold both {name} and {partner}, which SGLang fuses, or neither.")
 
 

@@ -26,6 +26,7 @@ class Machine:
     host_bytes: int = 0
     has_te: bool = False
     has_apex: bool = False
+    has_fla: bool = False
 
 
 def fp8_recipes(capability: tuple[int, int]) -> list[str]:
@@ -81,7 +82,7 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
             raise UserError(f"{needs_te} needs Transformer Engine's layers. Set model.layers=auto.")
     if fp8.recipe:
         _check_fp8_training(config, machine, model, is_bf16)
-    heads_suit_flash = all(layer.attention.head_dim in range(8, 257, 8) for layer in model.distinct_layers)
+    heads_suit_flash = all(core.head_dim in range(8, 257, 8) for core in model.softmax_cores)
     has_varlen = on_gpu and is_bf16 and machine.capability >= (8, 0) and heads_suit_flash
     attention, has_hopper = config.model.attention, machine.capability >= (9, 0)
     if attention not in ("auto", "sdpa") and not (has_varlen and (has_hopper or attention != "fa4")):
@@ -94,6 +95,7 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
         te=uses_te,
         varlen_attention=uses_varlen,
         flash_attention_4=uses_varlen and has_hopper and attention != "fa2",
+        fla=bool(model.linear_attention) and _uses_fla(config, machine, is_bf16),
         gpu_fusions=on_gpu,
         fused_accumulation=uses_te or (on_gpu and machine.has_apex),
         fp8_recipe=fp8.recipe,
@@ -101,6 +103,23 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
         fp8_format=("hybrid" if fp8.recipe == "delayed" else "e4m3") if fp8.format == "auto" else fp8.format,
         bf16_layers=(fp8.first_layers_bf16, fp8.last_layers_bf16),
     )
+
+
+def _uses_fla(config: Config, machine: Machine, is_bf16: bool) -> bool:
+    """Return whether linear attention runs on fla's kernel. A GPU never takes the far slower torch form unasked."""
+    choice = config.model.linear_attention
+    if choice == "torch" or (choice == "auto" and not machine.gpus):
+        return False
+    if not machine.gpus or not is_bf16 or machine.capability < (8, 0):
+        raise UserError(
+            "fla's kernel needs bfloat16 on a GPU of compute capability 8.0 or more. Set model.linear_attention=torch."
+        )
+    if not machine.has_fla:
+        raise UserError(
+            "This model's linear attention needs flash-linear-attention, which is not installed. Use the Docker image "
+            "or `make install-fla`, or set model.linear_attention=torch, which takes far more time and memory."
+        )
+    return True
 
 
 def _check_fp8_training(config: Config, machine: Machine, model: Architecture, is_bf16: bool) -> None:

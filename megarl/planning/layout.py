@@ -17,6 +17,9 @@ def plan_layout(
     `ranks` is None if the launcher will start as many as the layout needs. `fp8` is the FP8 recipe, if any.
     """
     check_tensor_parallel("parallel.tp", config.tp, model)
+    if linear := model.linear_attention:  # Its context-parallel ranks split the heads too.
+        sizes = [size for size in range(1, linear.key_heads + 1) if linear.can_split(config.tp * size)]
+        check_size("parallel.cp", config.cp, f"cannot split {linear} further at parallel.tp={config.tp}", sizes)
     stage_layers = _stage_layers(config, len(model.layers))
     if config.ep > 1 and not model.experts:
         raise UserError(f"parallel.ep={config.ep} needs a model with experts. Set parallel.ep=1.")

@@ -182,7 +182,7 @@ class _ParameterCounts:
 def _parameter_counts(model: Architecture, tp: int) -> _ParameterCounts:
     counts = _ParameterCounts(0, [0] * len(model.layers), [0] * len(model.layers), 0)
     for weight in weight_table(model):
-        size = weight.shard_parameters(tp)
+        size = 0 if weight.is_frozen else weight.shard_parameters(tp)
         if weight.layer is not None:
             (counts.dense if weight.expert is None else counts.experts)[weight.layer] += size
         elif weight.name == EMBEDDING:

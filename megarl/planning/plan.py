@@ -49,13 +49,14 @@ def spread_gpus(config: Config, gpus: int | None) -> int:
 
 
 def planned_machine(gpu: str, gpus_per_node: int) -> Machine:
-    """Return a node with `gpus_per_node` GPUs of the model named `gpu`, and with Transformer Engine."""
+    """Return a node with `gpus_per_node` GPUs of the model named `gpu`, and with Transformer Engine and fla."""
     return Machine(
         gpus=tuple(map(str, range(gpus_per_node))),
         gpu_name=gpu,
         gpu_bytes=int(GPUS[gpu].gib * GIB),
         capability=GPUS[gpu].capability,
         has_te=True,
+        has_fla=True,
     )
 
 

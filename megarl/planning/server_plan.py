@@ -19,6 +19,8 @@ from megarl.planning.server_weights import server_weight_bytes
 
 _CONTEXT_BYTES = GIB  # An estimate of what each process holds on a GPU before SGLang measures the free memory.
 _NODES_TRIED = (2, 4, 8)  # For a server that spans nodes.
+_STATE_RATIO = 0.9  # SGLang's default memory for linear attention's states, divided by that for the KV cache.
+_STATES_PER_ROW = 5  # The most slots that it keeps for a running request.
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,14 @@ def plan_servers(config: Config, model: Architecture, machine: Machine) -> Serve
     room = fraction * (machine.gpu_bytes - _CONTEXT_BYTES * (1 + placement.is_shared)) - weights
     value_bytes = 1 if "fp8" in str(flags.get("kv_cache_dtype")) else DTYPE_BYTES[weight_dtype(config, True)]
     token_bytes = value_bytes * sum(layer.attention.kv_cache_values(layout.attention_tp) for layer in model.layers)
+    most_rows = math.inf
+    if linear := model.linear_attention:  # SGLang sets a share of the room aside for its states.
+        ratio = given if isinstance(given := flags.get("mamba_full_memory_ratio"), int | float) else _STATE_RATIO
+        layers = sum(layer.attention == linear for layer in model.layers)
+        state_bytes = layers * linear.server_state_bytes(layout.attention_tp, DTYPE_BYTES[weight_dtype(config, True)])
+        slots = integer_flag(flags, "max_mamba_cache_size", 0) // layout.attention_dp
+        slots = slots or max(math.floor(room * ratio / (1 + ratio) / state_bytes), 0)
+        room, most_rows = room - slots * state_bytes, slots // _STATES_PER_ROW
     tokens = max(math.floor(room / token_bytes), 0)  # Of one attention rank.
     tokens = min(tokens, integer_flag(flags, "max_total_tokens", tokens))
     return ServerPlan(
@@ -73,7 +83,7 @@ def plan_servers(config: Config, model: Architecture, machine: Machine) -> Serve
         row_bytes=row * token_bytes,
         cache_bytes=tokens * token_bytes,
         cache_tokens=tokens * layout.attention_dp,
-        cache_rows=tokens // row * layout.attention_dp,
+        cache_rows=int(min(tokens // row, most_rows)) * layout.attention_dp,
         load_rows=load,
     )
 

@@ -13,7 +13,11 @@ from megarl.planning.hardware import weight_dtype
 from megarl.planning.memory import DTYPE_BYTES
 from megarl.planning.server_layout import ServerLayout
 
-_ROW_PARALLEL = (".o_proj.weight", ".down_proj.weight")  # Tensor parallelism splits their input dimension.
+_ROW_PARALLEL = (
+    ".o_proj.weight",
+    ".out_proj.weight",
+    ".down_proj.weight",
+)  # Tensor parallelism splits their input dimension.
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,13 @@ class ServedTensor:
     name: str
     shape: tuple[int, ...]
     is_quantized: bool
-    kv_heads: int  # Of its layer. It is 0 outside the layers.
+    is_split: bool  # Norms, routers and the projections into MLA's latents are whole on every GPU.
+    kv_heads: int  # Of its layer's softmax attention. It is 0 outside the layers.
     count: int = 1
 
     @property
     def is_attention(self) -> bool:
-        return ".self_attn." in self.name
+        return ".self_attn." in self.name or ".linear_attn." in self.name
 
     @property
     def is_expert(self) -> bool:
@@ -36,11 +41,11 @@ class ServedTensor:
 
     def shards(self, layout: ServerLayout) -> int:
         """Return the number of different pieces that a server cuts the tensor into."""
-        if "_proj." not in self.name:  # The embedding and the output layer are split, and norms and routers are not.
-            return layout.attention_tp if len(self.shape) == 2 and not self.kv_heads else 1
+        if not self.is_split:
+            return 1
         if ".k_proj." in self.name or ".v_proj." in self.name:
             return min(layout.attention_tp, self.kv_heads)
-        return layout.attention_tp if self.is_attention else layout.expert_tp if self.is_expert else layout.tp
+        return layout.expert_tp if self.is_expert else layout.tp if ".mlp." in self.name else layout.attention_tp
 
     def shard_width(self, layout: ServerLayout) -> float:
         """Return the size of a piece, along the dimension that is cut."""
@@ -53,9 +58,10 @@ def served_tensors(model: Architecture, fp8_skip: tuple[str, ...] | None) -> tup
     quantized = frozenset() if fp8_skip is None else quantized_names(model, list(fp8_skip))
     kinds: dict[object, list[ServedTensor]] = {}
     for weight in weight_table(model):
-        kv_heads = 0 if weight.layer is None else model.layers[weight.layer].attention.kv_heads
+        core = None if weight.layer is None else model.layers[weight.layer].attention.softmax_core
+        is_split, kv_heads = weight.split != "none" or weight.expert is not None, core.kv_heads if core else 0
         for name, shape in weight.hf_shapes.items():
-            kind = re.sub(r"\d+", "", name), shape, name in quantized, kv_heads
+            kind = re.sub(r"\d+", "", name), shape, name in quantized, is_split, kv_heads
             kinds.setdefault(kind, []).append(ServedTensor(name, *kind[1:]))
     return tuple(sorted((replace(alike[0], count=len(alike)) for alike in kinds.values()), key=lambda t: t.name))
 

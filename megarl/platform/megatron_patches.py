@@ -15,8 +15,18 @@ import torch
 from megarl.platform.torch_patches import treat_cpu_tensors_as_cuda
 
 # With no driver, flash_mla (which SGLang installs) raises on import, and Megatron would pick Transformer
-# Engine's and apex's CUDA kernels. The rest are only slow to import.
-_HIDDEN_ON_CPU = ("flash_mla", "transformer_engine", "apex", "flashinfer", "flash_attn", "cutlass", "modelopt", "wandb")
+# Engine's and apex's CUDA kernels, and transformers fla's. The rest are only slow to import.
+_HIDDEN_ON_CPU = (
+    "flash_mla",
+    "transformer_engine",
+    "apex",
+    "fla",
+    "flashinfer",
+    "flash_attn",
+    "cutlass",
+    "modelopt",
+    "wandb",
+)
 
 # SGLang and the quantize extra install these, Megatron imports them if it can, and the trainer uses none. With a GPU
 # their imports have side effects: DeepEP asserts that there is a CUDA toolkit, and that NCCL has no network plug-in.

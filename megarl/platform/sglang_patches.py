@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from megarl.platform.seeded_sampling import draw
+from megarl.platform.sglang_linear_attention import register_kernels
 
 _ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
@@ -21,21 +23,19 @@ _ENVIRONMENT = {
 }
 
 
-def prepare(family: str) -> None:
-    """Patch the server's main process. Call before SGLang is imported.
-
-    `family` is the model's `model_type`, which is also the name of SGLang's file for it.
-    """
+def prepare(model_files: list[str]) -> None:
+    """Patch the server's main process. Call before SGLang is imported. `model_files` are SGLang's for the model."""
     os.environ.update(_ENVIRONMENT)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     _stub_kernels()
+    register_kernels()
     # SGLang imports Megatron if it can, and Megatron then loads a library that needs a CUDA driver.
     sys.modules["megatron"] = None  # type: ignore[assignment]
     # For speed: SGLang would import every model file, and import itself again in each process it spawns.
     spec = importlib.util.find_spec("sglang")
     assert spec and spec.origin
     models = {module.name for module in pkgutil.iter_modules([str(Path(spec.origin).parent / "srt" / "models")])}
-    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(models - {family}))
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(models - set(model_files)))
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = _do_nothing
 
@@ -52,6 +52,7 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.layers.moe import fused_moe_native
     from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     # Some request handlers synchronize CUDA whenever torch is a CUDA build.
@@ -65,6 +66,15 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     register_attention_backend("torch_native")(_batched_attention)
     # Under expert parallelism another rank's expert has the id -1, which only the compiled kernels skip.
     fused_moe_native.moe_forward_native = _own_experts
+    # The routes for replay would go into memory that CUDA pins.
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+    importlib.import_module("sglang.srt.models.registry")  # It imports the model's files.
+    if "sglang.srt.models.qwen3_5" in sys.modules:
+        _replace_triton_kernels()
+    if deepseek_v2 := sys.modules.get("sglang.srt.models.deepseek_v2"):
+        # Its other forms of latent attention need compiled kernels.
+        latent = deepseek_v2.DeepseekV2AttentionMLA
+        latent.dispatch_attn_forward_method = lambda *_: deepseek_v2.AttnForwardMethod.MLA
     return run_scheduler_process(*args, **kwargs)
 
 
@@ -90,6 +100,17 @@ def _stub_kernels() -> None:
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True))
     vars(module)["__getattr__"] = lookup
     sys.modules["sgl_kernel"] = module
+
+
+def _replace_triton_kernels() -> None:
+    """Replace the two Triton kernels that Qwen3.5 calls on any device."""
+    from sglang.kernels.ops.attention.fla import layernorm_gated
+    from sglang.srt.models import qwen2_moe
+
+    layernorm_gated.RMSNorm.forward = lambda norm, x, z: F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * F.silu(z)
+    qwen2_moe.fused_gate_sigmoid_mul_add = lambda hidden, gate, shared, output: output.add_(
+        (hidden @ gate.view(-1, 1)).sigmoid() * shared
+    )
 
 
 def _own_experts(layer: Any, hidden: torch.Tensor, routing: Any, _config: Any) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.seeds import derive_seed
 from megarl.engines.interface import Engine, EngineSettings
 from megarl.engines.ports import free_port_block, free_ports
@@ -30,7 +31,7 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
     else:
         http_port, rendezvous_port = free_ports(2, lane=number)
     return EngineSettings(
-        model=job.model,
+        model=_served_model(job, number),
         dtype=job.dtype,
         gpus=engine_gpus(job, number),
         threads=job.threads(math.ceil(rollout.server_count * nodes / len(job.machines)) * rollout.tp // nodes),
@@ -52,7 +53,18 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
         ep=layout.ep,
         attention_dp=layout.attention_dp,
         addresses=addresses,
+        returns_routes=job.config.train.routing_replay and bool(job.placement.ranks),
     )
+
+
+def _served_model(job: Job, number: int) -> ModelFolder:
+    """Return the job's model or, if its config would mislead an engine, a plain copy that waits for a weight sync."""
+    if job.model.is_megatron or job.model.is_servable:
+        return job.model
+    folder = job.folder.log(f"engine-{number}").with_suffix(".model")
+    folder.mkdir(parents=True, exist_ok=True)
+    job.model.copy_config_and_tokenizer(folder, None)
+    return job.model.without_weights(folder)
 
 
 def make_engine(job: Job, settings: EngineSettings, environments: Sequence[Environment]) -> Engine:

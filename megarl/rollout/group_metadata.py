@@ -7,13 +7,14 @@ import numpy as np
 
 from megarl.core.prefixes import sort_by_prefix
 from megarl.core.records import Floats, Ints, RolloutIndex, Row
+from megarl.core.routes import sharing_keys
 
 
 @dataclass(frozen=True)
 class GroupMetadata:
     """One group's part of a `RolloutIndex`, whose fields these mirror. Each array but `prefix` is [rows]."""
 
-    prefix: Ints  # The prompt tokens that all its rows begin with. They show which groups share a prefix.
+    prefix: Ints  # The `sharing_keys` that all its prompts begin with. They show what groups share.
     episode: Ints  # Numbered from 0 within the group.
     reward: Floats
     input_length: Ints
@@ -27,7 +28,7 @@ class GroupMetadata:
 
 def describe_group(rows: Sequence[Row], episodes: Sequence[int], rewards: Sequence[float]) -> GroupMetadata:
     """Return the metadata of a group's rows. `episodes` and `rewards` have an entry for each row."""
-    inputs = [row.input_ids for row in rows]
+    inputs = [sharing_keys(row) for row in rows]
     order, shared = sort_by_prefix(inputs)
     position = np.argsort(order)
     return GroupMetadata(

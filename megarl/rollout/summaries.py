@@ -11,6 +11,7 @@ from megarl.core.records import Group
 from megarl.rewards.shaping import with_length_penalty
 from megarl.rollout.group_metadata import GroupMetadata, describe_group
 from megarl.rollout.metrics import Outcome
+from megarl.rollout.routes import agree_on_routes
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def summarize_for_training(group: Group, config: Config) -> GroupSummary:
 
     The penalties alone never make a group informative, since DAPO filters groups before it applies them.
     """
-    shaped = with_length_penalty(group, config)
+    shaped = with_length_penalty(agree_on_routes(group) if config.train.routing_replay else group, config)
     is_informative = _rewards_differ(group) and _rewards_differ(shaped)
     outcomes, versions, metadata = _outcomes(shaped), _tokens_by_version(shaped), _metadata(shaped)
     return GroupSummary(ray.put(shaped), outcomes, shaped.counts, versions, metadata, is_informative)

@@ -213,6 +213,12 @@ _POLICY = {
         _COUNT,
         _EVERY_STEP,
     ),
+    "train/route_mismatch": Metric(
+        "This is how often the policy's routers would have chosen other experts than the sampler's, counted over every "
+        "token of a row and every layer with experts, in all of the policy's passes in the step.",
+        _FRACTION,
+        "It is logged with `train.routing_replay`, in a step that runs the policy on any row.",
+    ),
     "train/rows": Metric(
         "This is the number of rows that the step trained on. Rows that cannot give a gradient, such as those with "
         "an advantage of 0, are skipped. An objective with two passes counts a row twice.",

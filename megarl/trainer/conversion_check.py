@@ -7,12 +7,14 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.checkpoint.loading import load_model
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.config.schema import ParallelConfig
+from megarl.core.files import read_json_object
 from megarl.core.records import Row
+from megarl.models.families import known_model_type
 from megarl.models.megatron_model import initialize_groups
 from megarl.planning.layout import plan_layout
 from megarl.trainer.batching.microbatch import pack_rows, upload
@@ -43,7 +45,9 @@ def logit_difference(megatron: ModelFolder, hf: ModelFolder, rounding: torch.dty
         megatron_logits = model.chunks[0](batch.tokens, None, None, packed_seq_params=batch.attention)
         del model
         dist.destroy_process_group()
-    hf_model = AutoModelForCausalLM.from_pretrained(hf.path, dtype=torch.float32)
+    fields = read_json_object(hf.path / "config.json")
+    config = AutoConfig.for_model(**fields | {"model_type": known_model_type(fields), "auto_map": {}})
+    hf_model = AutoModelForCausalLM.from_pretrained(hf.path, config=config, dtype=torch.float32)
     round_in_place(hf_model.parameters())
     hf_logits = hf_model(batch.tokens).logits
     return float((megatron_logits - hf_logits).abs().max() / hf_logits.abs().max())

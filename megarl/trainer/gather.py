@@ -102,7 +102,7 @@ def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
 
     Every rank of the stage must exhaust the iterator, though the others get nothing from it.
     """
-    parameters = dict(model.parameters())
+    parameters = dict(model.weights())
     stage = stage_weights(model.architecture, model.layout, parallel_state.get_pipeline_model_parallel_rank())
     for kind in (stage.embedding, stage.dense, stage.experts, stage.head):
         for weights in cut_by_size(kind, lambda weight: math.prod(weight.shape), _EXPORT_PARAMETERS):

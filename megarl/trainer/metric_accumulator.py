@@ -25,6 +25,7 @@ class MetricAccumulator:
     def __init__(self) -> None:
         # Each update's gradient norm, by the prefix of its model's metrics.
         self.grad_norms: dict[str, list[float]] = defaultdict(list, train=[])
+        self.route_counts: Tensor | None = None  # With routing replay, this rank's `ReplayedRoutes.counts`.
         self._local: Metrics = defaultdict(int)
         self._sums: dict[str, Any] = defaultdict(int, dict.fromkeys(_ALWAYS_LOGGED, 0))
         self._counts: dict[str, Any] = defaultdict(int)
@@ -73,6 +74,9 @@ class MetricAccumulator:
     def combine(self) -> Metrics:
         """Return the step's metrics. Every rank must call this, and all get the same but for their own timings."""
         metrics = self._local | self._reduce_over_ranks()
+        if self.route_counts is not None:  # Every rank routes other tokens, or other layers.
+            differing, routes = all_reduce(self.route_counts.tolist())
+            metrics |= {"train/route_mismatch": differing / routes} if routes else {}
         for prefix, norms in self.grad_norms.items():
             finite = [norm for norm in norms if math.isfinite(norm)]
             metrics[f"{prefix}/grad_norm"] = sum(finite) / len(finite) if finite else math.nan

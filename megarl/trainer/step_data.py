@@ -52,6 +52,8 @@ class StepData:
         self.nonempty_rows = np.flatnonzero(self.index.output_length)
         self.output_tokens = int(self.index.output_length.sum())
         self.metrics = MetricAccumulator()
+        if config.routing_replay:
+            self.metrics.route_counts = torch.zeros(2, dtype=torch.int64, device=policy.device)
 
     def split(self, size: int | None) -> list[Ints]:
         """Cut the row numbers into consecutive mini-batches of `size`, or into one. This is no collective."""
@@ -76,7 +78,9 @@ class StepData:
         """Return this rank's micro-batches as `model` needs them, with its own rotary embedding. No collective."""
         planned = local.plan[parallel_state.get_data_parallel_rank()]
         timing = partial(self.metrics.timing, "time/packing")
-        return MicroBatchLoader(planned, local.rows, model, self._config.share_prefixes, timing)
+        # The routes are the policy's own choices. A reference model and a critic are other models, and make theirs.
+        route_counts = self.metrics.route_counts if model is self._policy else None
+        return MicroBatchLoader(planned, local.rows, model, self._config.share_prefixes, timing, route_counts)
 
     def forward(self, runner: ModelRunner, local: LocalBatch, record_gap: bool = False) -> PerTokenStore:
         """Run a model without gradients, and return its log-prob or value for each output token of the rows.

@@ -8,11 +8,10 @@ from typing import Self
 from megarl.config.schema import Config
 from megarl.core.records import TensorSpec
 from megarl.models.architecture import Architecture
-from megarl.models.block_fp8 import BLOCK, quantized_names
+from megarl.models.block_fp8 import BLOCK, SCALE_SUFFIX, quantized_names
 from megarl.models.stage_weights import cut_by_size
 from megarl.models.weight_map import Weight
 
-SCALE_SUFFIX = "_scale_inv"  # An FP8 weight's scales have its name with this ending.
 _FP8 = "float8_e4m3fn"
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, _FP8: 1}
 
@@ -64,7 +63,7 @@ class BucketFormat:
                 yield TensorSpec(name, shape, _FP8)
                 yield TensorSpec(name + SCALE_SUFFIX, tuple(math.ceil(side / BLOCK) for side in shape), "float32")
             else:
-                yield TensorSpec(name, shape, self.dtype)
+                yield TensorSpec(name, shape, "float32" if weight.is_frozen else self.dtype)
 
 
 def spec_bytes(spec: TensorSpec) -> int:

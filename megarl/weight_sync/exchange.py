@@ -34,7 +34,7 @@ class LeadExchange:
 
     def __init__(self, job: Job, model: Model) -> None:
         form, stage = BucketFormat.of(job.config, model.architecture, job.dtype), _own_stage()
-        parameters, self._device = dict(model.parameters()), model.device
+        parameters, self._device = dict(model.weights()), model.device
         self._steps = [
             (gather_on_lead(model, parameters, _weights_of(buckets)), buckets if is_stage_lead() else ())
             for buckets in lead_gathers(model.architecture, model.layout, form, stage)
@@ -68,7 +68,7 @@ class SharedExchange:
     def __init__(self, job: Job, model: Model) -> None:
         layout, placement, parts = model.layout, job.placement, job.placement.server_ep
         stage, stage_size = _own_stage(), layout.ranks // layout.pp
-        parameters, self._device = dict(model.parameters()), model.device
+        parameters, self._device = dict(model.weights()), model.device
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         # SGLang gives each part of the experts to consecutive TP ranks.
         part_of = {

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from megarl.checkpoint.hf_files import NamedTensors
-from megarl.weight_sync.buckets import SCALE_SUFFIX, Bucket, spec_bytes
+from megarl.models.block_fp8 import SCALE_SUFFIX
+from megarl.weight_sync.buckets import Bucket, spec_bytes
 from megarl.weight_sync.fp8 import quantize_blocks
 
 

@@ -33,7 +33,9 @@ def sglang_linear(sglang_source):
     return parameters
 
 
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("qwen3_moe", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "family", ["qwen2", *(pytest.param(f, marks=pytest.mark.full) for f in ("qwen3_moe", "glm4_moe"))]
+)
 def test_the_export_fills_exactly_the_parameters_of_sglangs_fp8_layers(
     family, tiny, tmp_path, sglang_source, sglang_linear
 ):
@@ -57,3 +59,8 @@ def test_the_export_fills_exactly_the_parameters_of_sglangs_fp8_layers(
         assert loaded["weight"].dtype == torch.float8_e4m3fn and loaded["input_scale"] > 0
         torch.testing.assert_close(loaded["weight"].float() * loaded["weight_scale"], original, rtol=0.075, atol=1e-4)
     assert set(after) == expected_names
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
+def test_linear_and_latent_attention_are_refused(family, tiny, tmp_path):
+    assert "supports only grouped-query attention" in megarl("quantize", tiny(family), tmp_path / "out", status=2)

@@ -62,9 +62,14 @@ def test_published_values(name):
     assert {key: attrgetter(key)(config) for key in PUBLISHED[name]} == PUBLISHED[name]
 
 
+def family_of(name):
+    families = {"35b": "qwen3_5_moe", "27b": "qwen3_5", "glm": "glm4_moe_lite", "grpo_qwen3": "qwen3_moe"}
+    return next((family for word, family in families.items() if f"_{word}_" in f"_{name}_"), "llama")
+
+
 def shrink(name, tiny):
     """FP8 needs a GPU, so those recipes run without it."""
-    shrunk = [f"model.path={tiny('qwen3_moe' if name.startswith('grpo_qwen3') else 'llama')}"]
+    shrunk = [f"model.path={tiny(family_of(name))}"]
     shrunk += ["data.max_prompt_tokens=null", "parallel.cp=1", "rollout.ep=1", "rollout.attention_dp=1"]
     shrunk += ["parallel.tp=1", "parallel.pp=1", "parallel.ep=1", "rollout.tp=1", "cluster.nodes=1", "run.epochs=null"]
     return [*shrunk, "cluster.gpus_per_node=0", "checkpoint.final=false", "fp8.recipe=null", "fp8.rollout=false"]
@@ -83,7 +88,17 @@ def test_each_recipe_trains_a_tiny_model_on_saved_rollouts(name, tiny, tmp_path)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["acpo_offpolicy", "rise_qwen2_5_3b", "grpo_qwen3_30b_a3b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "acpo_offpolicy",
+        "rise_qwen2_5_3b",
+        "grpo_qwen3_30b_a3b",
+        "acpo_qwen3_5_27b",
+        "grpo_qwen3_5_35b_a3b",
+        "grpo_glm_4_7_flash",
+    ],
+)
 def test_a_recipe_of_each_base_samples_and_trains(name, tiny, tmp_path):
     write_live_config(tmp_path, tiny(), NOISY_REWARD.replace("% 5 / 4", "% 2"))
     shrunk = [*shrink(name, tiny), f"data.train={tmp_path}/train.jsonl", f"data.eval={tmp_path}/train.jsonl"]
@@ -93,6 +108,7 @@ def test_a_recipe_of_each_base_samples_and_trains(name, tiny, tmp_path):
     *_, first, last = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert all(line["train/grad_norm"] > 0 and line["rollout/logprob_gap"] < 1e-3 for line in (first, last))
     assert "eval/accuracy" in last and ("critique/accuracy" in last) == name.startswith("rise")
+    assert ("train/route_mismatch" in last) == name.startswith("grpo")
 
 
 def test_the_script_honours_the_papers_variables_and_then_its_arguments():

@@ -14,6 +14,7 @@ import torch
 
 from megarl.launch.devices import describe_machine
 from megarl.launch.preflight import prepare_job
+from megarl.models.blocks.gated_delta_net import GatedDeltaNet
 from megarl.planning.hardware import FP8_RECIPES, fp8_recipes
 from megarl.planning.memory import GIB, trainer_bytes
 from megarl.platform.device import activate
@@ -21,11 +22,12 @@ from megarl.weight_sync.fp8 import quantize_blocks
 from tests.support import fp8, oracle
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
 from tests.support.ranks import replay, run_ranks
+from tests.support.routes import with_random_routes
 from tests.support.tiny import read_jsonl
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ALIGNED = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "dtype": torch.bfloat16}
-FLOAT32 = {"model.dtype": "float32", "model.layers": "local"}
+FLOAT32 = {"model.dtype": "float32", "model.layers": "local", "model.linear_attention": "torch"}
 OFFLOAD = {"train.offload_optimizer": True, "train.offload_reference": True, "algorithm.kl_coef": 0.3}
 ONE_UPDATE = {"train.minibatch_rows": "null"}
 CUBLAS_WORKSPACES = 2**27  # torch counts them, and the plan has them in its runtime.
@@ -45,11 +47,11 @@ def relative_error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def gradient_error(model, folder, settings, ranks=1):
+def gradient_error(model, folder, settings, ranks=1, steps=STEPS[:1]):
     """Return the relative error of Adam's first moment after one update, against transformers in float32."""
-    config = replay_config(folder, model, settings | ONE_UPDATE, STEPS[:1])
+    config = replay_config(folder, model, settings | ONE_UPDATE, steps)
     replay(config, ranks)
-    expected, (line,) = oracle.train(config, STEPS[:1]), read_jsonl(folder / "run/metrics.jsonl")
+    expected, (line,) = oracle.train(config, steps), read_jsonl(folder / "run/metrics.jsonl")
     assert line["train/skipped"] == 0
     assert [line[name] for name in line if name == "critic/grad_norm"] == pytest.approx(expected.critic_norms, rel=0.05)
     return relative_error(oracle.saved_moments(folder / "run/checkpoints/step-000001"), expected.moments)
@@ -57,8 +59,13 @@ def gradient_error(model, folder, settings, ranks=1):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("qwen2", OFFLOAD | {"algorithm.advantage": "gae"}), ("qwen3_moe", OFFLOAD | {"train.recompute": "full"})],
-    ids=["critic and offloading", "experts and recomputation"],
+    [
+        ("qwen2", OFFLOAD | {"algorithm.advantage": "gae"}),
+        ("qwen3_moe", OFFLOAD | {"train.recompute": "full"}),
+        ("qwen3_5_moe", {}),
+        ("deepseek_v3", OFFLOAD),
+    ],
+    ids=["critic and offloading", "experts and recomputation", "linear attention", "latent attention"],
 )
 def test_float32_equals_the_oracle_across_a_resume(family, settings, device, tiny, tmp_path):
     config = replay_config(tmp_path, tiny(family), device | FLOAT32 | settings)
@@ -93,6 +100,32 @@ def test_bfloat16_follows_float32(family, settings, device, tiny, tmp_path, reco
     assert error < 0.05
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3"])
+def test_bfloat16_follows_float32_on_replayed_routes(family, device, tiny, tmp_path, record_property):
+    """On a GPU this runs fla's kernel where it is installed, and FlashAttention on latent attention's padded values."""
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if family == "qwen3_5_moe" else {"v_head_dim": 16}
+    model, kernel = tiny(family, dtype=torch.bfloat16, **sizes), "auto" if describe_machine().has_fla else "torch"
+    settings = device | {"model.dtype": "bfloat16", "model.linear_attention": kernel, "train.routing_replay": True}
+    error = gradient_error(model, tmp_path, settings, steps=with_random_routes(model, STEPS[:1]))
+    record_property("gradient_error", error)
+    assert error < 0.05
+
+
+def fla_error(block):
+    device = activate(on_gpu=True)
+    from megarl.trainer.linear_attention_check import kernel_error
+
+    return kernel_error(block, 1, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (torch.cuda.is_available() and importlib.util.find_spec("fla")), reason="needs a GPU and fla")
+def test_flas_kernel_follows_the_torch_form_at_qwen3_5s_sizes(record_property):
+    (error,) = run_ranks(1, fla_error, GatedDeltaNet(16, 32, 128, 128, 4))
+    record_property("error", error)
+    assert error < 0.03
+
+
 def test_bfloat16_resumes_with_its_master_weights(device, tiny, tmp_path, record_property):
     """At this learning rate an update is below bfloat16's rounding, so only the master weights hold it."""
     settings = device | {"model.dtype": "bfloat16", "optim.lr": 1e-5, "train.minibatch_rows": "null"}
@@ -114,6 +147,8 @@ def test_bfloat16_resumes_with_its_master_weights(device, tiny, tmp_path, record
         pytest.param("qwen3_moe", 2, {"parallel.ep": 2, "parallel.cp": 2}, marks=GPU, id="ep cp"),
         pytest.param("qwen3_moe", 4, {"parallel.tp": 2, "parallel.pp": 2, "parallel.ep": 2}, marks=GPU, id="tp pp ep"),
         pytest.param("qwen2", 4, {"parallel.pp": 2, "parallel.vpp": 2}, marks=GPU, id="vpp dp"),
+        pytest.param("qwen3_5_moe", 4, {"parallel.tp": 2, "parallel.cp": 2}, marks=GPU, id="linear attention"),
+        pytest.param("deepseek_v3", 2, {"parallel.tp": 2, "parallel.ep": 2}, marks=GPU, id="latent attention"),
     ],
 )
 def test_every_layout_equals_the_oracle_over_nccl(family, ranks, settings, tiny, tmp_path, monkeypatch):

@@ -54,6 +54,9 @@ def with_kernels(choices, stop):
         ("qwen3", 2, {"parallel.tp": 2, "parallel.sequence_parallel": True}),
         ("llama", 2, {"parallel.pp": 2, "train.recompute": "full", "algorithm.advantage": "gae"}),
         ("qwen3_moe", 2, {"parallel.ep": 2, "parallel.cp": 2, "parallel.overlap": True, "train.max_tokens": 12}),
+        ("qwen3_5_moe", 2, {"parallel.tp": 2, "train.recompute": "full"}),
+        ("qwen3_5", 2, {"parallel.tp": 2, "parallel.sequence_parallel": False}),
+        ("deepseek_v3", 2, {"parallel.tp": 2}),
     ],
 )
 def test_the_update_equals_the_oracles(family, ranks, settings, tiny, tmp_path):
@@ -62,7 +65,15 @@ def test_the_update_equals_the_oracles(family, ranks, settings, tiny, tmp_path):
     assert_matches_oracle(config)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_attention_biases_equal_the_oracles(tiny, tmp_path):
+    settings = {"parallel.tp": 2, "parallel.sequence_parallel": True}
+    replay(
+        config := replay_config(tmp_path, tiny("qwen3", attention_bias=True), settings), 2, partial(with_kernels, TE)
+    )
+    assert_matches_oracle(config)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_5_moe", "deepseek_v3"])
 @pytest.mark.parametrize("specs", [(TE, {}), ({}, TE)], ids=["te to local", "local to te"])
 def test_a_run_resumes_on_the_other_spec(family, specs, tiny, tmp_path):
     config = replay_config(tmp_path, tiny(family))
@@ -85,7 +96,8 @@ def build_with_each_recipe(folder):
         kernels = Kernels(te=True, fp8_recipe=recipe, bf16_layers=(0, 0) if recipe == "delayed" else (1, 2))
         model = load_model(folder, layout, torch.bfloat16, torch.device("cpu"), kernels=kernels)
         in_fp8 = [type(get_fp8_context(model.config, layer)).__name__ != "nullcontext" for layer in range(4)]
-        qkv = model.chunks[0].decoder.layers[0].self_attention.linear_qkv
+        attention = model.chunks[0].decoder.layers[-1].self_attention
+        qkv = getattr(attention, "linear_qkv", None) or attention.kv_proj
         built.append((type(te_recipe := get_fp8_recipe(model.config)).__name__, in_fp8, type(qkv).__name__))
         if recipe == "delayed":
             assert (te_recipe.amax_history_len, te_recipe.amax_compute_algo) == (1024, "max")
@@ -94,9 +106,13 @@ def build_with_each_recipe(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_recipe_builds(family, tiny):
-    (built,) = run_ranks(1, build_with_each_recipe, open_model(tiny(family, **ALIGNED), ""))
+    sizes = {} if family.startswith(("qwen3_5", "deepseek", "glm4_moe_lite")) else ALIGNED
+    (built,) = run_ranks(1, build_with_each_recipe, open_model(tiny(family, **sizes), ""))
     layers = [[True] * 4] + [[False, True, False, False]] * 3
-    assert built == [(*pair, "TELayerNormColumnParallelLinear") for pair in zip(RECIPE_CLASSES, layers, strict=True)]
+    linear = (
+        "TEColumnParallelLinear" if family in ("deepseek_v3", "glm4_moe_lite") else "TELayerNormColumnParallelLinear"
+    )
+    assert built == [(*pair, linear) for pair in zip(RECIPE_CLASSES, layers, strict=True)]
 
 
 PUSH_AGAINST_TE = """

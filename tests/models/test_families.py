@@ -2,6 +2,7 @@
 
 import ast
 import json
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.config.schema import ParallelConfig
 from megarl.core.errors import UserError
-from megarl.models.families import FAMILIES, read_architecture
+from megarl.models.families import FAMILIES, known_model_type, read_architecture
 from megarl.models.kernels import Kernels
 from megarl.models.rope import rotation
-from megarl.models.weight_table import hf_shapes
+from megarl.models.weight_table import HF_HEAD, count_parameters, hf_shapes
 from megarl.planning.layout import plan_layout
 from tests.support.commands import ROOT
+from tests.support.oracle import per_expert
 from tests.support.ranks import run_ranks
 
 BASE = {
@@ -26,16 +28,38 @@ BASE = {
     "num_attention_heads": 32,
 }
 MOE = BASE | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 8}
+QWEN3_5 = BASE | {
+    "model_type": "qwen3_5_text", "num_key_value_heads": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 4,
+}  # fmt: skip
+GLM = BASE | {
+    "model_type": "glm4_moe", "head_dim": 8, "n_routed_experts": 16, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+}  # fmt: skip
+LATENT = GLM | {
+    "model_type": "deepseek_v3", "num_key_value_heads": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8, "v_head_dim": 8,
+}  # fmt: skip
+YARN = {"type": "yarn", "factor": 4.0}
 
 
 def assert_reads_as_transformers(fields):
     ours = read_architecture(fields, "test")
+    config = AutoConfig.for_model(**fields | {"model_type": known_model_type(fields)}).get_text_config()
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(config := AutoConfig.for_model(**fields))
-    assert sum(torch.Size(shape).numel() for shape in hf_shapes(ours).values()) == theirs.num_parameters()
+        theirs = AutoModelForCausalLM.from_config(config)
+    assert count_parameters(ours) == theirs.num_parameters()
+    stored = {name: tuple(tensor.shape) for name, tensor in per_expert(theirs.state_dict()).items()}
+    assert hf_shapes(ours) == {name: shape for name, shape in stored.items() if name != HF_HEAD or not ours.tied}
+    if sigmoid := ours.experts and ours.experts.sigmoid:
+        assert astuple(sigmoid) == (config.n_group, config.topk_group, config.routed_scaling_factor)
+    if scale := getattr(ours.layers[0].attention, "softmax_scale", None):
+        assert scale == pytest.approx(theirs.model.layers[0].self_attn.scaling, rel=1e-12)
     assert (ours.context, ours.norm_epsilon) == (config.max_position_embeddings, config.rms_norm_eps)
     positions = torch.tensor([0, 1, 5, 100])
-    cos, _ = type(theirs.model.rotary_emb)(config)(torch.zeros(1), positions[None])
+    cos, _ = type(theirs.model.rotary_emb)(config)(
+        torch.zeros(1), positions.expand(3, 1, 4) if ours.linear_attention else positions[None]
+    )
     torch.testing.assert_close(rotation(ours, positions, torch.float32, fused=False).cos[:, 0], cos[0])
     return ours
 
@@ -56,16 +80,61 @@ def test_published_configs_are_read_as_transformers_reads_them(sample_data):
     assert sizes == [(c["num_hidden_layers"], c["num_key_value_heads"], c.get("num_experts")) for c in configs]
 
 
-@pytest.mark.parametrize("fields", [BASE, BASE | {"model_type": "qwen2"}, BASE | {"model_type": "qwen3"}, MOE])
+def test_the_newer_published_configs_are_read_as_transformers_reads_them(sample_data):
+    configs = [json.loads(path.read_text()) for path in sorted(sample_data.glob("more-models/*/config.json"))]
+    models = [assert_reads_as_transformers(config) for config in configs]
+    assert {model.family for model in models} == set(FAMILIES) - {"llama", "qwen2", "qwen3"}
+    (sizes,) = run_ranks(1, _megatron_sizes, models)
+    assert [layers for layers, *_ in sizes] == [
+        config.get("text_config", config)["num_hidden_layers"] for config in configs
+    ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [BASE, MOE, QWEN3_5, GLM, LATENT, LATENT | {"model_type": "glm4_moe_lite"}]
+    + [BASE | {"model_type": family} for family in ("qwen2", "qwen3")],
+)
 def test_absent_fields_take_transformers_defaults(fields):
-    assert assert_reads_as_transformers(fields).family == fields["model_type"]
+    assert assert_reads_as_transformers(fields).family == fields["model_type"].removesuffix("_text")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (QWEN3_5 | {"attention_bias": True}, "attention_bias=True is not supported"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate=False is not supported"),
+        (QWEN3_5 | {"layer_types": ["full_attention"] * 7}, "layer_types must be"),
+        (QWEN3_5 | {"linear_num_value_heads": 6}, "must divide linear_num_value_heads"),
+        ({"model_type": "qwen3_5"}, "text_config is missing"),
+        (
+            {
+                "model_type": "qwen3_5",
+                "tie_word_embeddings": True,
+                "text_config": QWEN3_5 | {"tie_word_embeddings": False},
+            },
+            "Make them agree",
+        ),
+        (GLM | {"norm_topk_prob": False}, "norm_topk_prob=False is not supported"),
+        (GLM | {"n_group": 3}, "equal groups"),
+        (GLM | {"partial_rotary_factor": 0.4}, "an even number"),
+        (GLM | {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale is not supported"),
+        (LATENT | {"attention_bias": True}, "attention_bias=True is not supported"),
+        (LATENT | {"scoring_func": "softmax"}, "scoring_func='softmax' is not supported"),
+        (LATENT | {"rope_scaling": YARN | {"mscale_all_dim": 1}}, "mscale_all_dim is not supported"),
+        (LATENT | {"rope_scaling": YARN | {"type": "linear"}}, "only yarn is"),
+        (LATENT | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 2}, "mlp_layer_types must be"),
+    ],
+)
+def test_configs_that_the_libraries_would_not_compute_alike_are_refused(fields, message):
+    with pytest.raises(UserError, match=message):
+        read_architecture(fields, "config.json")
 
 
 @pytest.mark.parametrize(
     "change",
     [
         {"hidden_act": "gelu"},
-        {"attention_bias": True},
         {"mlp_bias": True},
         {"attention_dropout": 0.1},
         {"use_sliding_window": True},

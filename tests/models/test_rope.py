@@ -23,6 +23,7 @@ LLAMA3 = YARN | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "
     "change",
     [
         {"rope_theta": 1e6},
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
         {"rope_theta": 5e5, "rope_scaling": LLAMA3},
         {"rope_theta": 1e6, "rope_scaling": YARN},
         {"rope_scaling": {"type": "yarn", "factor": 2.0}},
@@ -47,7 +48,10 @@ def test_yarn_keeps_its_scale_on_transformer_engines_layers():
 @pytest.mark.parametrize(
     ("scaling", "message"),
     [
-        ({"rope_type": "dynamic", "factor": 2.0}, "rope_type 'dynamic' is not supported"),
+        (
+            {"rope_type": "dynamic", "factor": 2.0},
+            "rope_type 'dynamic' is not supported, since it changes with a row's length",
+        ),
         ({"rope_type": "llama3", "factor": 8.0}, "needs low_freq_factor"),
         (YARN | {"factor": None}, "needs factor"),
         (YARN | {"attention_factor": 1.0}, "attention_factor is not supported"),

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from megarl.checkpoint.model_folder import open_architecture
 from megarl.core.errors import UserError
 from megarl.models.block_fp8 import FP32_SCALES, quantized_names, server_quantization
 from megarl.models.families import read_architecture
@@ -77,6 +78,51 @@ def test_the_sender_quantizes_exactly_the_weights_that_sglang_expects(model, ski
         is_quantized = not rules.is_layer_skipped(module, ignored)
         assert (sent[name].dtype == "float8_e4m3fn") == (f"{name}_scale_inv" in sent) == is_quantized, name
     assert 0 < len(names) < len(quantized_names(model, None))
+
+
+FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
+    "in_proj_ba": ["in_proj_b", "in_proj_a"],
+    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
+
+
+@pytest.mark.parametrize("skip", ["null", "[model.layers.3,model.layers.4]"])
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "GLM-4.7-Flash", "DeepSeek-V3"])
+def test_sglang_expects_the_same_of_linear_and_latent_attention(name, skip, configure, sglang_source, sample_data):
+    model = open_architecture(str(sample_data / "more-models" / name), "")
+    model = replace(model, layers=model.layers[:6])
+    config = configure(f"fp8.rollout=true fp8.recipe=blockwise fp8.rollout_skip={skip}")
+    check_fp8_rollout(config, H100, model)
+    assert skip != "null" or grid_mismatch(config, model) is None
+    quantization = server_quantization(model, config.fp8.rollout_skip)
+    ignored = sglang_source("layers/quantization/fp8.py", "Fp8Config.from_config").from_config(_Fields(), quantization)
+    rules = sglang_source(
+        "layers/quantization/utils.py", "is_layer_skipped", "_module_path_match", "_FALLBACK_FUSED_SHARDS"
+    )
+    quantized = quantized_names(model, config.fp8.rollout_skip)
+    for tensor in (tensor for tensor in hf_shapes(model) if "proj" in tensor):
+        parent, part = tensor.removesuffix(".weight").rsplit(".", 1)
+        part = next((fused for fused, parts in FUSED.items() if part in parts), part)
+        module = parent.partition(".experts.")[0] + ".experts" if ".experts." in tensor else f"{parent}.{part}"
+        module = module.replace("model.", "model.language_model.") if model.files.has_vision else module
+        # SGLang's file for GLM-4.7-Flash does not pass on which modules it fuses.
+        assert rules.is_layer_skipped(module, ignored, {} if "GLM" in name else FUSED) != (tensor in quantized), tensor
+
+
+class _Fields:
+    """Stands in for SGLang's `Fp8Config`, and gives only the list of modules that it skips."""
+
+    def get_from_keys(self, config, keys):
+        return config[keys[0]]
+
+    def get_from_keys_or(self, config, keys, default):
+        return config.get(keys[0], default)
+
+    def __call__(self, ignored_layers, **_):
+        return ignored_layers
 
 
 @pytest.mark.parametrize(

@@ -38,11 +38,12 @@ def plan(recipe, *arguments):
 
 
 def test_parameters_are_counted_exactly(sample_data):
-    folders = sorted((sample_data / "models").iterdir())
-    assert len(folders) >= 6
+    folders = sorted(path.parent for path in sample_data.glob("*models/*/config.json"))
+    assert len(folders) >= 15
     for folder in folders:
+        fields = json.loads((folder / "config.json").read_text().replace("kimi_k2", "deepseek_v3"))
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields).get_text_config())
         assert plan("grpo_qwen2_5_7b", f"model.path={folder}")["parameters"] == model.num_parameters()
 
 

@@ -1,19 +1,35 @@
 """The oracle trains on plain transformers and torch.optim.AdamW, a row at a time, and shares no formula with megarl."""
 
 import copy
+import importlib.util
 import statistics
+import sys
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.checkpoint.model_folder import open_model
 from megarl.checkpoint.weights import new_value_head, to_hf
 from megarl.core.seeds import derive_seed
 from megarl.models.weight_table import weight_table
 from tests.support import formulas
+
+
+def _import_without_fla():
+    """Where fla is installed, transformers would give its GPU kernel the oracle's CPU tensors."""
+    if importlib.util.find_spec("fla") and "fla" not in sys.modules:
+        sys.modules["fla"] = None
+        for family in ("qwen3_5", "qwen3_5_moe"):
+            importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        del sys.modules["fla"]
+
+
+_import_without_fla()
 
 
 def load_hf(folder):
@@ -24,9 +40,47 @@ def read_tensors(folder):
     return {name: t for file in sorted(folder.glob("*.safetensors")) for name, t in load_file(file).items()}
 
 
+def text_weights(folder):
+    """Return the text model's tensors under transformers' own names, with one for each expert."""
+    layers = AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers
+    untrained = ("model.visual.", "mtp.", f"model.layers.{layers}.")
+    tensors = {
+        n.replace(".language_model.", "."): t for n, t in read_tensors(folder).items() if not n.startswith(untrained)
+    }
+    return per_expert(tensors)
+
+
+def routers(model):
+    return [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]
+
+
+@contextmanager
+def forced_routes(model, routes, differing=None):
+    """Make the routers choose `routes`, [tokens, layers, experts]. `differing` gets where they would not have."""
+
+    def force(chosen, router, _, output):
+        logits, _, own = output
+        if differing is not None:
+            differing.extend(set(a) != set(b) for a, b in zip(own.tolist(), chosen.tolist(), strict=False))
+        chosen = torch.cat([chosen, own[len(chosen) :]])  # The last token has no route, and predicts nothing.
+        is_sigmoid = hasattr(router, "e_score_correction_bias")
+        weights = (logits.sigmoid() if is_sigmoid else logits.softmax(-1)).gather(1, chosen)
+        if getattr(router, "norm_topk_prob", True):
+            weights = weights / weights.sum(-1, keepdim=True)
+        return logits, weights * getattr(router, "routed_scaling_factor", 1), chosen
+
+    by_layer = torch.tensor(routes).long().unbind(1) if routes else []
+    hooks = [
+        router.register_forward_hook(partial(force, c)) for router, c in zip(routers(model), by_layer, strict=False)
+    ]
+    yield
+    for hook in hooks:
+        hook.remove()
+
+
 def score(model, prompt, output, temperature=1.0):
     """Return the log-probs and entropies of the output tokens."""
-    logits = model(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([[*prompt, *output]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs[range(len(output)), list(output)], -(logprobs.exp() * logprobs).sum(-1)
 
@@ -51,7 +105,12 @@ def train(config, steps, rates=None, patch_model=None):
     losses, norms, clipped = [], [], 0
 
     def scores(model, rows):
-        return [score(model, row["prompt_ids"], row["output_ids"], temperature) for row in rows]
+        results = []
+        for row in rows:
+            is_forced = config.train.routing_replay and model is not reference
+            with forced_routes(model, row["routes"]) if is_forced else nullcontext():
+                results.append(score(model, row["prompt_ids"], row["output_ids"], temperature))
+        return results
 
     for step, rows in enumerate(steps):
         adam.param_groups[0]["lr"] = rates[step] if rates else optim.lr
@@ -79,7 +138,8 @@ def train(config, steps, rates=None, patch_model=None):
         norms.append(statistics.mean(step_norms))
     named = dict(model.named_parameters())
     moments = {name: adam.state[parameter]["exp_avg"] for name, parameter in named.items()}
-    return Trained(_per_expert(named), _per_expert(moments), losses, norms, clipped, critic.norms if critic else [])
+    named |= {name: buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")}
+    return Trained(per_expert(named), per_expert(moments), losses, norms, clipped, critic.norms if critic else [])
 
 
 def _weight(config, log_ratios):
@@ -108,7 +168,7 @@ class _Critic:
         self.adam = _adam(self.model, config.optim, config.critic.lr)
 
     def values(self, row):
-        hidden = self.model(torch.tensor([row["prompt_ids"] + row["output_ids"]])).last_hidden_state
+        hidden = self.model(torch.tensor([row["prompt_ids"] + row["output_ids"]]), use_cache=False).last_hidden_state
         return hidden[0, len(row["prompt_ids"]) - 1 : -1] @ self.model.value_head
 
     def train(self, rows, old, frozen):
@@ -142,7 +202,7 @@ def saved_moments(checkpoint, kind="exp_avg"):
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     state = {key: torch.empty(entry.size) for key, entry in entries.items() if key.startswith(prefix)}
     dcp.load(state, checkpoint_id=checkpoint, no_dist=True)
-    table = weight_table(open_model(checkpoint, "test").architecture)
+    table = [weight for weight in weight_table(open_model(checkpoint, "test").architecture) if not weight.is_frozen]
     return dict(named for w in table for named in to_hf(w, state[prefix + w.key][w.stack_index][: w.shape[0]]))
 
 
@@ -157,11 +217,11 @@ def _advantages(rows, algorithm):
     ]
 
 
-def _per_expert(tensors):
+def per_expert(tensors):
     result = {}
     for name, tensor in tensors.items():
         layer, is_stacked, kind = name.partition(".experts.")
-        if not is_stacked:
+        if not is_stacked or tensor.ndim < 3:
             result[name] = tensor.detach()
             continue
         parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]

@@ -38,13 +38,15 @@ def grouped_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, bias, bias_
     return bias
 
 
-def rmsnorm_fwd(x, weight, eps, out, quantizer, *_):
+def rmsnorm_fwd(x, weight, eps, out, quantizer, _dtype, _margin, is_zero_centered):
+    weight = weight + is_zero_centered
     scale = (x.square().mean(-1) + eps).rsqrt()
     y = x * scale[..., None] * weight
     return y if quantizer is None else quantizer(y), None, scale
 
 
-def rmsnorm_bwd(dy, x, scale, weight, *_):
+def rmsnorm_bwd(dy, x, scale, weight, _margin, is_zero_centered):
+    weight = weight + is_zero_centered
     dy, unit = dy.reshape(x.shape), x * scale[..., None]
     dx = (dy * weight - unit * (dy * weight * unit).mean(-1, keepdim=True)) * scale[..., None]
     return dx, (dy * unit).flatten(0, -2).sum(0)

@@ -51,6 +51,21 @@ LARGE = EXPERTS | {
 }  # fmt: skip
 
 
+# Those of Qwen3.5-35B-A3B's text model and of DeepSeek-V3, the latter with an eighth of its experts.
+LINEAR = {
+    "model_type": "qwen3_5_moe_text", "vocab_size": 248320, "hidden_size": 2048, "num_attention_heads": 16,
+    "num_key_value_heads": 2, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "num_experts": 256, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
+LATENT = {
+    "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
+    "num_attention_heads": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "n_routed_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "first_k_dense_replace": 1,
+    "max_position_embeddings": 163840,
+}  # fmt: skip
+
+
 @pytest.fixture(scope="module")
 def process():
     """A process that imports Megatron once, and has not been patched to be a CPU rank."""
@@ -139,8 +154,12 @@ LAYOUTS = {
     "experts-in-a-pipeline": (EXPERTS, 2, 64, "parallel.pp=2 parallel.ep=32 fp8.rollout=true"),
     "context-parallel": (QWEN2, 3, 8, "parallel.cp=2 train.recompute=none algorithm.kl_coef=0.1"),
     "long-shared-prompts": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=64"),
+    "linear-attention": (LINEAR, 4, 64, "parallel.cp=2 parallel.ep=64 train.routing_replay=true train.recompute=none"),
 }
 MORE_LAYOUTS = {
+    "linear-attention-recomputed": (LINEAR, 4, 64, "parallel.tp=1 parallel.ep=64 train.head_chunk=256"),
+    "latent-attention": (LATENT, 2, 32, "parallel.tp=8 parallel.ep=32 train.routing_replay=true train.recompute=none"),
+    "latent-attention-recomputed": (LATENT, 2, 32, "parallel.tp=4 parallel.cp=2 parallel.ep=32"),
     "keys-in-one-call": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=16"),
     "interleaved": (QWEN2, 8, 8, "parallel.pp=2 parallel.vpp=2 train.recompute=none"),
     "four-stages": (TIED, 9, 8, "parallel.pp=4 train.recompute=none"),

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Workload:
     tokens: tuple[int, int, int]  # The lengths of a prompt, a response and an observation.
     max_tokens: int
     on_gpu: bool
+    more_fields: dict[str, int] = field(default_factory=dict)  # Of the model's config.
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yield random rows in the format of a saved rollout. Each turn's prompt extends the turn before."""
@@ -67,10 +68,23 @@ EPISODES = Workload(("llama", 49152, 576, 1536, 30, 9, 3, 64), 1, 2, 8, (128, 16
 QWEN3 = Workload(("qwen3", 151936, 1024, 3072, 28, 16, 8, 128), 8, 8, 1, (1024, 1024, 0), 16384, on_gpu=True)
 
 
+# One period of Qwen3.5's layers: three with linear attention, and one with full attention.
+LINEAR_EPISODES = replace(
+    EPISODES,
+    architecture=("qwen3_5_text", 49152, 1024, 3584, 4, 8, 2, 256),
+    more_fields={"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+)
+
+
 def measure_all(steps: int) -> Iterator[str]:
     """Yield each variant's update time, on the GPU if there is one."""
+    return compare_variants(QWEN3 if torch.cuda.is_available() else EPISODES, steps)
+
+
+def compare_variants(work: Workload, steps: int) -> Iterator[str]:
+    """Yield each variant's update time, and the speed-up from sharing."""
     times = {}
-    for result in measure_variants(QWEN3 if torch.cuda.is_available() else EPISODES, steps):
+    for result in measure_variants(work, steps):
         if "error" in result:
             raise SystemExit(f"{result['variant']}: {result['error']}")
         seconds = times[result["variant"]] = result["seconds"]
@@ -86,7 +100,9 @@ def measure_variants(work: Workload, steps: int) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         config = AutoConfig.for_model(
-            **dict(zip(_ARCHITECTURE_KEYS, work.architecture, strict=True)), tie_word_embeddings=True
+            **dict(zip(_ARCHITECTURE_KEYS, work.architecture, strict=True)),
+            **work.more_fields,
+            tie_word_embeddings=True,
         )
         AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
         for step in range(1, warm_up + steps + 1):

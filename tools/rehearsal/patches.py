@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from megarl.core.errors import UserError
 from megarl.platform.device import activate
 
+from .fake_delta_rule import FakeDeltaRule
 from .fake_gpu import DEVICE, FakeGpu
 from .rows import SyntheticRollouts
 
@@ -53,7 +54,7 @@ def import_trainer() -> None:
     """Import the trainer and Megatron as on a GPU, without the libraries that need a CUDA driver."""
     # These need a driver. Without the first two, Megatron takes its local layers and torch's AdamW.
     modules: dict[str, Any] = sys.modules
-    modules.update(dict.fromkeys(["transformer_engine", "apex", "flash_attn", "cutlass"]))
+    modules.update(dict.fromkeys(["transformer_engine", "apex", "flash_attn", "cutlass", "fla"]))
     activate(on_gpu=True)
     # A compiled function would launch a kernel. Uncompiled, it allocates at least as much.
     _replace(torch, compile=lambda function=None, **_: function or (lambda function: function))
@@ -134,6 +135,8 @@ def _patch_tensor_methods(gpu: FakeGpu) -> None:
                 if not parameter.is_cuda:
                     setattr(part, name, moved := torch.nn.Parameter(parameter.data.to(device)))
                     vars(moved).update(vars(parameter))
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                setattr(part, name, buffer.to(device))
         return module
 
     def resize(storage: torch.UntypedStorage, size: int, real: Any = torch.UntypedStorage.resize_) -> None:
@@ -210,6 +213,9 @@ def _patch_kernels(gpu: FakeGpu) -> None:
     # A fake operator allocates only its results. The real one also sums the queries' gradient in float32, padded by
     # 128 for each run, and holds the keys' and values' gradients once for each query head.
     _replace(attention, kernel_backward=flash_backward)
+
+    delta_rule: Any = sys.modules["megarl.models.layers"]
+    _replace(delta_rule, fla_delta_rule=lambda inputs, states, level: FakeDeltaRule.apply(level, states, *inputs))
 
     def efficient_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Any:
         bias = query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf).expand(*query.shape[:3], -1)

@@ -89,6 +89,8 @@ def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, li
         notes.append(f"Rehearsed in bfloat16, without fp8.recipe={asked.fp8_recipe}: FP8 training needs a GPU.")
     if model.experts:
         notes.append("Rehearsed with every expert given the same number of tokens.")
+    replays = bool(config.train.routing_replay and model.experts)
+    config = replace(config, train=replace(config.train, routing_replay=replays))
     folder, machines = ModelFolder(Path(config.model.path), model, False), (machine,) * config.cluster.nodes
     return Job(config, folder, layout, kernels, machines, placement, {}, None), notes
 

@@ -1,6 +1,7 @@
 """Synthetic rollouts with the largest micro-batches that a config allows, and just enough of them to reach the peak."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, cycle, groupby, islice
 from typing import Any
 
@@ -64,6 +65,9 @@ class SyntheticRollouts:
                 self._batches.append(np.arange(len(rows), len(rows) + len(batch)))
                 rows += batch
             rows += [_EMPTY_ROW] * (size - (len(rows) - start))  # Mini-batches are cut by their number of rows.
+        if self._job.config.train.routing_replay and (experts := (model := self._job.model.architecture).experts):
+            route = np.tile(np.arange(experts.per_token, dtype=np.uint8), (len(model.expert_layers), 1))
+            rows = [replace(row, routes=np.broadcast_to(route, (len(row.input_ids), *route.shape))) for row in rows]
         metadata = describe_group(rows, range(len(rows)), [1.0] * len(rows))
         return Rollout(build_index([metadata]), lambda numbers: [rows[number] for number in numbers]), size
 

@@ -30,6 +30,11 @@ class ModelConfig:
         "`auto` is `varlen` in bfloat16 on Ampere or newer if FlashAttention supports the head size, and otherwise "
         "`sdpa`.",
     )
+    linear_attention: Literal["auto", "fla", "torch"] = setting(
+        "auto",
+        "Train Qwen3.5's gated delta-net with the kernel of flash-linear-attention (`fla`), or in plain `torch`. "
+        "`auto` is `fla` on a GPU, and otherwise `torch`.",
+    )
 
 
 @dataclass

@@ -25,6 +25,11 @@ class TrainConfig:
     share_prefixes: bool = setting(
         True, "Compute the tokens that several rows start with, such as a group's prompt, only once in a micro-batch."
     )
+    routing_replay: bool | Auto = setting(
+        False,
+        "Send each token through the experts that the sampler chose for it, in place of the policy's own choice. "
+        "`auto` does so if the model has experts, unless `rollout.replay` has rows that were saved without routes.",
+    )
     head_chunk: int | Auto = setting(
         "auto",
         "Compute the output layer's logits for this many tokens at a time, which bounds their memory. `auto` is 512 "

@@ -1,8 +1,7 @@
-"""A batched sampling loop on a transformers model. A prefix that several prompts share is prefilled once."""
+"""A batched sampling loop on a transformers model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from threading import Event
 from typing import Any
 
@@ -10,14 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.core.prefixes import sort_by_prefix
 from megarl.core.records import Ints, Row, Sampling
-from megarl.engines.interface import stop_window
-from megarl.engines.local.cache import SharedPromptCache
+from megarl.core.routes import compact_routes
+from megarl.engines.interface import EngineSettings, stop_window
+from megarl.engines.local.forward import BatchForward
 from megarl.platform.seeded_sampling import draw
-
-ATTENTION = "megarl_shared_prompts"  # The name that `attention` is registered under in transformers.
-_PREFILL_TOKENS = 1024  # The budget of one prefill pass. A longer prompt runs alone.
 
 
 @dataclass(frozen=True)
@@ -35,46 +31,19 @@ class Request:
         return np.concatenate([self.prompt_ids, np.array([token for token, *_ in self.output], np.int32)])
 
 
-def attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    """Run the cache's attention. transformers calls this in each layer, with [batch, heads, tokens, head_dim]."""
-    return options["attend"](module.layer_idx, query, key, value), None
-
-
 @torch.inference_mode()
 def decode(
-    model: Any, tokenizer: Any, requests: Sequence[Request], version: int, cancelled: Event
+    model: Any, tokenizer: Any, settings: EngineSettings, requests: Sequence[Request], version: int, cancelled: Event
 ) -> Iterator[tuple[int, Row]]:
     """Sample the requests as one batch, and yield each one's index and row as soon as it ends.
 
     Once `cancelled` is set, this returns early. Unfinished requests keep their tokens, and can be passed in again.
     """
-    contexts = [request.context for request in requests]
-    distinct = list({context.tobytes(): context for context in contexts}.values())
-    order, shared = sort_by_prefix(distinct)
-    prompts = [distinct[n] for n in order]
-    numbers = {prompt.tobytes(): n for n, prompt in enumerate(prompts)}
-    prompt_of = [numbers[context.tobytes()] for context in contexts]
-    # Each prompt computes at least its last token, whose hidden state gives the first logits.
-    shared = [min(length, len(prompt) - 1) for length, prompt in zip(shared, prompts, strict=True)]
+    architecture = settings.model.architecture
     new_tokens = max(request.sampling.max_new_tokens - len(request.output) for request in requests)
-    cache = SharedPromptCache(model, [*map(len, prompts)], shared, prompt_of, new_tokens)
-
-    def hidden_states(tokens: Any, positions: Any, attend: Any) -> Tensor:
-        ids, position_ids = (
-            torch.tensor(np.array(x), dtype=torch.long, device=model.device) for x in (tokens, positions)
-        )
-        output: Tensor = model.model(ids, position_ids=position_ids, use_cache=False, attend=attend).last_hidden_state
-        return output
-
-    last, unshared = [], [len(prompt) - length for prompt, length in zip(prompts, shared, strict=True)]
-    for chunk in _chunks(unshared):
-        tokens = np.concatenate([prompts[n][shared[n] :] for n in chunk])
-        positions = np.concatenate([np.arange(shared[n], len(prompts[n])) for n in chunk])
-        ends = np.cumsum([unshared[n] for n in chunk]) - 1
-        last.append(hidden_states([tokens], [positions], partial(cache.prefill, chunk))[0, ends])
-    logits = model.lm_head(torch.cat(last))[prompt_of]
+    contexts = [request.context for request in requests]
+    forward = BatchForward(model, architecture, contexts, new_tokens, settings.returns_routes)
+    logits = forward.prefill()
 
     live = list(range(len(requests)))
     outputs = [request.output for request in requests]
@@ -88,17 +57,18 @@ def decode(
             if has_stopped or len(output) == request.sampling.max_new_tokens:
                 ids, logprobs, versions = np.array(output).T
                 columns = ids.astype(np.int32), logprobs.astype(np.float32)
-                yield live[row], Row(request.prompt_ids, *columns, not has_stopped, versions.astype(np.int32))
+                if (routes := forward.routes(live[row])) is not None and architecture.experts:
+                    routes = compact_routes(routes, architecture.experts.count)
+                yield (
+                    live[row],
+                    Row(request.prompt_ids, *columns, not has_stopped, versions.astype(np.int32), routes=routes),
+                )
             else:
                 unfinished.append(row)
         if not unfinished:
             return
-        cache.advance(unfinished)
         live = [live[row] for row in unfinished]
-        hidden = hidden_states(
-            [[outputs[n][-1][0]] for n in live], [[lengths[row]] for row in unfinished], cache.decode
-        )
-        logits = model.lm_head(hidden[:, 0])
+        logits = forward.step(unfinished, [outputs[n][-1][0] for n in live], [lengths[row] for row in unfinished])
 
 
 def _has_stopped(output: list[tuple[int, float, int]], sampling: Sampling, tokenizer: Any) -> bool:
@@ -108,17 +78,6 @@ def _has_stopped(output: list[tuple[int, float, int]], sampling: Sampling, token
         return False
     tail = tokenizer.decode([token for token, *_ in output[-stop_window(sampling) :]])
     return any(text in tail for text in sampling.stop_strings)
-
-
-def _chunks(lengths: list[int]) -> Iterator[range]:
-    """Yield ranges of consecutive prompts that fit in one prefill pass."""
-    start = total = 0
-    for number, length in enumerate(lengths):
-        if total and total + length > _PREFILL_TOKENS:
-            yield range(start, number)
-            start, total = number, 0
-        total += length
-    yield range(start, len(lengths))
 
 
 def _sample(logits: Tensor, requests: list[Request], positions: list[int]) -> Iterator[tuple[int, float]]:

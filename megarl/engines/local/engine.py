@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from threading import Event
 from typing import Any
 
@@ -19,7 +19,9 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import RunError
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings
-from megarl.engines.local.decoding import ATTENTION, Request, attention, decode
+from megarl.engines.local import linear_attention
+from megarl.engines.local.decoding import Request, decode
+from megarl.engines.local.forward import ATTENTION, attention
 from megarl.engines.weight_group import broadcast, join_group
 from megarl.platform.device import tune_cpu
 from megarl.platform.torch_patches import suits_onednn
@@ -107,11 +109,17 @@ class LocalEngine:
         raise RunError(_CANNOT_SHARE)
 
     async def checksums(self) -> dict[str, str]:
-        weights = self._model.named_parameters()
+        weights = self._weights.items()
         return {name: f"{zlib.crc32(weight.data.cpu().view(torch.uint8).numpy()):08x}" for name, weight in weights}
 
     async def scramble(self) -> None:
-        await self._in_thread(lambda: [weight.data.fill_(math.nan) for weight in self._model.parameters()])
+        await self._in_thread(lambda: [weight.data.fill_(math.nan) for weight in self._weights.values()])
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        """Every tensor that a checkpoint has: the parameters, and buffers such as the routers' biases."""
+        stored = self._model.state_dict()
+        return dict(self._model.named_parameters()) | {n: b for n, b in self._model.named_buffers() if n in stored}
 
     async def _in_thread[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -130,6 +138,11 @@ class LocalEngine:
         if settings.gpus:
             torch.cuda.set_device(0)  # The worker sees only its own GPU.
             model.cuda()
+        for name, module in model.named_modules():
+            if name.endswith(".linear_attn"):
+                module.forward = partial(linear_attention.forward, module)
+            if (bias := getattr(module, "e_score_correction_bias", None)) is not None:
+                bias.data = bias.data.to(torch.float32, copy=True)  # Built from a config, it has the model's dtype.
         for weight in model.parameters():
             weight.data = weight.data.clone()  # Memory-mapped weights are unaligned, which changes rounding.
         if not settings.gpus and not suits_onednn(model.dtype):
@@ -175,7 +188,7 @@ class LocalEngine:
                 future.set_result(row)
 
         def run() -> None:
-            for number, row in decode(self._model, self._tokenizer, requests, self._version, abandoned):
+            for number, row in decode(self._model, self._tokenizer, self._settings, requests, self._version, abandoned):
                 loop.call_soon_threadsafe(deliver, futures[number], row)
 
         try:
@@ -197,10 +210,9 @@ class LocalEngine:
         """Return the parameter, or the view of one, that a Hugging Face checkpoint calls `name`."""
         layer, is_expert, rest = name.partition(".experts.")
         if not is_expert:
-            weight: Tensor = self._model.get_parameter(name)
-            return weight
+            return self._weights[name]
         expert, part, _ = rest.split(".")  # transformers stacks the experts, and joins gate and up.
         stacked = self._model.get_submodule(f"{layer}.experts")
         gate, up = stacked.gate_up_proj[int(expert)].chunk(2)
-        weight = {"gate_proj": gate, "up_proj": up, "down_proj": stacked.down_proj[int(expert)]}[part]
+        weight: Tensor = {"gate_proj": gate, "up_proj": up, "down_proj": stacked.down_proj[int(expert)]}[part]
         return weight

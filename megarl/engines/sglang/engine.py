@@ -1,7 +1,9 @@
 """The engine that samples on an SGLang server, with token ids in and out."""
 
 import asyncio
+import base64
 import contextlib
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +12,12 @@ import numpy as np
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import RunError, ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
+from megarl.core.routes import are_valid_routes, compact_routes
 from megarl.engines.interface import EngineSettings, stop_window
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.client import ServerClient
+
+_NOT_WEIGHTS = ["rotary_emb.axis_map"]  # SGLang's checker takes this table, which follows from the config, for one.
 
 
 class SglangEngine:
@@ -55,12 +60,16 @@ class SglangEngine:
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
+        routes: list[Ints] = []
         has_stopped = False
         # SGLang also stops at the model's own EOS ids. If those are not in `stop_ids`, the response is continued.
         while not has_stopped and len(ids) < sampling.max_new_tokens:
             parameters = _parameters(sampling, seed) | {"max_new_tokens": sampling.max_new_tokens - len(ids)}
             context = prompt_ids.tolist() + ids
-            reply = await self._generate(context, sampling_params=parameters, return_logprob=True)
+            options: dict[str, Any] = {}
+            if self._settings.returns_routes:
+                options = {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, routes))}
+            reply = await self._generate(context, sampling_params=parameters, return_logprob=True, **options)
             meta = reply["meta_info"]
             ids += reply["output_ids"]
             logprobs += [logprob for logprob, *_ in meta["output_token_logprobs"]]
@@ -69,12 +78,15 @@ class SglangEngine:
             if not len(ids) == len(logprobs) == len(versions):
                 assert self.server
                 raise self.server.process.error("sent tokens without their log-probs or weight versions")
+            if options:
+                routes.append(self._routes(meta, len(prompt_ids) + len(ids) - 1 - sum(map(len, routes))))
             finish = meta["finish_reason"]
             has_stopped = ids[-1] in sampling.stop_ids or isinstance(finish.get("matched"), str)
             if finish["type"] == "length":
                 break
         columns = np.array(ids, np.int32), np.array(logprobs, np.float32)
-        return Row(prompt_ids, *columns, not has_stopped, np.array(versions, np.int32))
+        row = Row(prompt_ids, *columns, not has_stopped, np.array(versions, np.int32))
+        return replace(row, routes=np.concatenate(routes)) if routes else row
 
     async def join_group(self, address: GroupAddress, rank: int) -> None:
         await self.post(
@@ -126,16 +138,31 @@ class SglangEngine:
         self._has_weights.set()
 
     async def checksums(self) -> dict[str, str]:
-        ranks = (await self.post("weights_checker", action="checksum"))["ranks"]
+        ranks = (await self.post("weights_checker", action="checksum", skip_tensor_list=_NOT_WEIGHTS))["ranks"]
         return {f"{name}@{n}": checksum for n, rank in enumerate(ranks) for name, checksum in rank["checksums"].items()}
 
     async def scramble(self) -> None:
-        await self.post("weights_checker", action="reset_tensors")
+        await self.post("weights_checker", action="reset_tensors", skip_tensor_list=_NOT_WEIGHTS)
 
     async def post(self, route: str, **body: Any) -> Any:
         """Call one of the server's routes, and return its JSON reply."""
         assert self.server
         return await self.server.post(route, **body)
+
+    def _routes(self, meta: dict[str, Any], tokens: int) -> Ints:
+        """Return the routes in a reply, which has a place for the dense layers too."""
+        model = self._settings.model.architecture
+        assert model.experts and self.server
+        shape, count = (tokens, len(model.layers), model.experts.per_token), model.experts.count
+        sent = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), np.int32)
+        if sent.size == math.prod(shape):
+            routes = sent.reshape(shape)[:, model.expert_layers]
+            if are_valid_routes(routes, count):
+                return compact_routes(routes, count)
+        raise self.server.process.error(
+            "did not report the experts that it chose, as some of its MoE kernels cannot. Set "
+            "rollout.server_args.moe_runner_backend=triton, or train.routing_replay=false"
+        )
 
     async def _pause(self) -> None:
         """Pause generation. `retract` puts running requests back in the queue, so that the cache can be flushed."""

@@ -21,6 +21,8 @@ def server_environment(settings: EngineSettings) -> dict[str, str]:
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     }
     variables.pop("SGLANG_FP8_IGNORED_LAYERS", None)  # The server would skip layers that the push quantizes.
+    if settings.model.architecture.linear_attention:
+        variables["SGLANG_MAMBA_CONV_DTYPE"] = settings.dtype  # It would be bfloat16 for any model.
     if settings.spans_nodes:
         own_address = settings.addresses[settings.node_rank]
         variables |= dict.fromkeys(("SGLANG_HOST_IP", "SGLANG_ZMQ_SOURCE_IP"), own_address)

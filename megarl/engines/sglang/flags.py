@@ -12,6 +12,8 @@ from megarl.planning.server_sizing import decode_graph_batch, max_running_reques
 # SGLang reserves a few positions of its context length. No request goes beyond the model's real context.
 _CONTEXT_MARGIN = 8
 _VOCABULARY_PADDING = 64
+_STATES_PER_REQUEST = 3  # SGLang runs only as many requests as have this many slots for linear attention's state.
+_OVERRIDES = "json_model_override_args"
 SHARED_MEMORY_FRACTION = 0.78  # For a GPU of unknown size. `memory_fraction` gives about this for 80 GB.
 
 
@@ -37,7 +39,9 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
         **_parallel_flags(settings, layout, user_flags),
     }
     if settings.quantization:
-        flags |= {"quantization": "fp8", "json_model_override_args": {"quantization_config": settings.quantization}}
+        flags["quantization"] = "fp8"
+    if settings.returns_routes:
+        flags["enable_return_routed_experts"] = True
     if settings.gpus:
         flags |= _gpu_flags(settings, layout, user_flags)
     else:
@@ -48,7 +52,9 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
             "sleep_on_idle": True,
             "max_total_tokens": max(16384, 2 * context),
         }
-    return flags | user_flags
+        if settings.model.architecture.linear_attention:  # It would take a share of the machine's whole memory.
+            flags["max_mamba_cache_size"] = _STATES_PER_REQUEST * settings.concurrency
+    return flags | user_flags | _config_overrides(settings, user_flags)
 
 
 def command_line(flags: dict[str, Any]) -> list[str]:
@@ -60,6 +66,17 @@ def command_line(flags: dict[str, Any]) -> list[str]:
             arguments.append(f"--{name.replace('_', '-')}")
             arguments += (json.dumps(item) if isinstance(item, dict) else str(item) for item in values)
     return arguments
+
+
+def _config_overrides(settings: EngineSettings, user_flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flag that changes the model's config, if megarl needs it. The user's own changes are kept."""
+    changes = dict(settings.model.architecture.sglang_fields)
+    if settings.quantization:
+        changes["quantization_config"] = settings.quantization
+    if not changes:
+        return {}
+    own = user_flags.get(_OVERRIDES) or {}
+    return {_OVERRIDES: changes | (json.loads(own) if isinstance(own, str) else own)}
 
 
 def _parallel_flags(settings: EngineSettings, layout: ServerLayout, user_flags: dict[str, Any]) -> dict[str, Any]:

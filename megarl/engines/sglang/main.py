@@ -1,4 +1,4 @@
-"""The entry point of a server process: `python -m megarl.engines.sglang.main FAMILY [SGLang's flags]`.
+"""The entry point of a server process: `python -m megarl.engines.sglang.main MODEL_FILES [SGLang's flags]`.
 
 The process leads its own process group. It reads its API key from standard input, and its temp folder from
 MEGARL_SERVER_FOLDER.
@@ -21,8 +21,8 @@ from megarl.engines.sglang.temp_files import FOLDER_VARIABLE, ServerTempFiles
 _INIT_METHOD = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
-def main(family: str, flags: list[str]) -> None:
-    """Run SGLang's HTTP server for a model of `family`, until standard input closes."""
+def main(model_files: list[str], flags: list[str]) -> None:
+    """Run SGLang's HTTP server until standard input closes. `model_files` are SGLang's own for the model."""
     key = os.read(0, 256).decode()
     _hide_in_logs(key)
     folder = Path(os.environ[FOLDER_VARIABLE])
@@ -33,7 +33,7 @@ def main(family: str, flags: list[str]) -> None:
         if not os.environ.get("CUDA_VISIBLE_DEVICES"):
             from megarl.platform import sglang_patches
 
-            sglang_patches.prepare(family)
+            sglang_patches.prepare(model_files)
             options["run_scheduler_process_func"] = sglang_patches.run_scheduler
 
         from sglang.srt.entrypoints.http_server import launch_server
@@ -89,4 +89,4 @@ def _exit_with_parent(temp_files: ServerTempFiles) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(sys.argv[1].split(","), sys.argv[2:])

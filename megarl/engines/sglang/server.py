@@ -27,7 +27,8 @@ class ServerProcess:
             flags.setdefault("tokenizer_path", settings.model.tokenizer_folder(folder / "tokenizer"))
         arguments = command_line(flags)
         environment = server_environment(settings) | dict.fromkeys(("TMPDIR", FOLDER_VARIABLE), str(folder))
-        command = [sys.executable, "-m", "megarl.engines.sglang.main", settings.model.architecture.family]
+        model_files = settings.model.architecture.sglang_modules or [settings.model.architecture.family]
+        command = [sys.executable, "-m", "megarl.engines.sglang.main", ",".join(model_files)]
         with self._log.open("a") as log, blocking_stop_signals():
             # The server kills its whole process group when this pipe closes, so it cannot outlive the worker.
             self._process = subprocess.Popen(

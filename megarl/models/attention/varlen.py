@@ -90,7 +90,7 @@ def check_varlen_attention(model: Architecture, device: torch.device) -> float:
     """
     shared = [QueryRun(0, 200, np.r_[:200]), QueryRun(200, 24, np.r_[:150, 200:224]), QueryRun(224, 1, np.r_[:9, 224])]
     unshared = [QueryRun(0, 200, np.r_[:200]), QueryRun(200, 25, np.r_[200:225])]  # Its keys stay strided views.
-    shapes = dict.fromkeys(layer.attention for layer in model.layers)
+    shapes = model.softmax_cores
     errors = [_relative_error(attention, runs, device) for attention in shapes for runs in (shared, unshared)]
     error = torch.stack(errors).max().item()
     if not error < 0.02:

@@ -29,6 +29,7 @@ class Workload:
     longest_row: int
     uses_flash: bool  # FlashAttention, and not masked SDPA.
     expert_load: float  # The tokens that this rank's experts get, divided by an even share.
+    zero_centered_norms: bool
 
     @property
     def local_tokens(self) -> int:
@@ -45,6 +46,11 @@ class Workload:
         """The size of [local_tokens, hidden]."""
         return self.local_tokens * self.hidden * self.value_bytes
 
+    @property
+    def norm_bytes(self) -> int:
+        """What a block's norm saves besides its input: its output and, if it is zero-centered, that before scaling."""
+        return self.residual_bytes * (1 + self.zero_centered_norms)
+
 
 @dataclass(frozen=True)
 class ActivationBytes:
@@ -58,6 +64,11 @@ class ActivationBytes:
 
 class Block(ABC):
     """Half of a decoder layer, together with the norm before it. Subclasses are frozen dataclasses."""
+
+    @property
+    def is_partly_float32_on_servers(self) -> bool:
+        """Whether SGLang keeps one of its trained weights in float32, whatever the model's dtype."""
+        return False
 
     @abstractmethod
     def megatron_options(self, kernels: Kernels) -> dict[str, Any]:

@@ -22,9 +22,16 @@ class SelfAttention(Block):
     head_dim: int
     qkv_bias: bool = False  # The query, key and value projections have biases.
     qk_norm: bool = False  # Each query head and key head goes through an RMSNorm.
+    output_bias: bool = False
+    output_gate: bool = False  # Each head's output is scaled by the sigmoid of a projection as large as its query.
 
     def __str__(self) -> str:
         return f"{self.heads} heads, {self.kv_heads} key-value heads"
+
+    @property
+    def softmax_core(self) -> "SelfAttention":
+        """The attention that the kernel computes, which here is the block's own."""
+        return self
 
     def megatron_options(self, kernels: Kernels) -> dict[str, Any]:
         return {
@@ -33,6 +40,7 @@ class SelfAttention(Block):
             "kv_channels": self.head_dim,
             "add_qkv_bias": self.qkv_bias,
             "qk_layernorm": self.qk_norm,
+            "attention_output_gate": self.output_gate,
         }
 
     def weights(self, layer: LayerWeights) -> Iterator[Weight]:
@@ -47,6 +55,8 @@ class SelfAttention(Block):
                 yield layer.weight(f"self_attention.{part}_layernorm.weight", [source])
         output = layer.rows("self_attn.o_proj.weight", layer.hidden)
         yield layer.weight("self_attention.linear_proj.weight", [output], self.heads * self.head_dim, "columns")
+        if self.output_bias:
+            yield layer.weight("self_attention.linear_proj.bias", [layer.rows("self_attn.o_proj.bias", layer.hidden)])
 
     def can_split(self, tp: int) -> bool:
         # With more ranks than key-value heads, several ranks share one.
@@ -74,16 +84,22 @@ class SelfAttention(Block):
 
     @property
     def _qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return (self.heads * (1 + self.output_gate) + 2 * self.kv_heads) * self.head_dim
 
     def _qkv_rows(self, layer: LayerWeights, kind: str) -> list[HfRows]:
-        """Return Megatron's order of rows: for each key-value head, its queries, its key and its value."""
-        rows = {"q": self.heads // self.kv_heads * self.head_dim, "k": self.head_dim, "v": self.head_dim}
-        return [
-            layer.rows(f"self_attn.{part}_proj.{kind}", rows[part], start=head * rows[part])
-            for head in range(self.kv_heads)
-            for part in "qkv"
-        ]
+        """Return Megatron's order of rows: for each key-value head, its queries, any gates, its key and its value."""
+
+        def heads(part: str, first: int, count: int = 1) -> HfRows:
+            return layer.rows(f"self_attn.{part}_proj.{kind}", count * self.head_dim, start=first * self.head_dim)
+
+        group, rows = self.heads // self.kv_heads, list[HfRows]()
+        for head in range(self.kv_heads):
+            if self.output_gate:  # In `q_proj`, each query is followed by its gate.
+                rows += (heads("q", 2 * (head * group + n) + is_gate) for is_gate in (0, 1) for n in range(group))
+            else:
+                rows.append(heads("q", head * group, group))
+            rows += heads("k", head), heads("v", head)
+        return rows
 
 
 class _AttentionMemory:
@@ -99,19 +115,21 @@ class _AttentionMemory:
         self._queries, self._keys = work.tokens * self._query, work.tokens * self._key
         # Ranks that share a key-value head each all-gather the whole QKV projection.
         self._gathers_projection = work.layout.tp > attention.kv_heads
-        self._whole_projection = self._queries * work.layout.tp + 2 * self._keys * attention.kv_heads
+        self._gates = self._queries * attention.output_gate
+        self._whole_projection = (self._queries + self._gates) * work.layout.tp + 2 * self._keys * attention.kv_heads
         self._keys_in_call = min(work.gathered_keys, max(MAX_GATHERED_KEYS, work.longest_row))
         self._has_several_calls = self._keys_in_call < work.gathered_keys
 
     def saved(self) -> float:
         """Count the norm's output, the rotated queries, all CP ranks' keys and values, the output and its LSE."""
         work, queries, keys = self._work, self._queries, self._keys
-        saved = work.residual_bytes + 2 * queries + 2 * keys * work.layout.cp + 4 * work.tokens * (self._heads + 2)
+        saved = work.norm_bytes + 2 * queries + 2 * keys * work.layout.cp + 4 * work.tokens * (self._heads + 2)
         if self._attention.qk_norm:
             # The norms save their inputs: a copy of the queries, and the projection that the keys are a view of.
-            projection = self._whole_projection if self._gathers_projection else queries + 2 * keys
+            projection = self._whole_projection if self._gathers_projection else queries + self._gates + 2 * keys
             saved += queries + projection + 4 * work.tokens * (self._heads + self._kv_heads)
-        return saved
+            saved += (queries + keys) * work.zero_centered_norms
+        return saved + self._gates * (1 + 4 / work.value_bytes)  # The gated output, and the sigmoid in float32.
 
     def forward(self) -> float:
         """Count one kernel call's gathered keys and values, and the calls' outputs before they are joined."""
@@ -123,8 +141,8 @@ class _AttentionMemory:
         kernel = self._flash_backward() if work.uses_flash else self._sdpa_backward()
         kernel += 2 * self._queries  # The gradients of its output and of its queries.
         all_gather = 3 * self._whole_projection if self._gathers_projection else 0
-        projections = work.hidden_bytes + self._queries + 2 * self._keys
-        weight_gradient = work.hidden * (self._query + 2 * self._key)
+        projections = work.hidden_bytes + self._queries + self._gates + 2 * self._keys
+        weight_gradient = work.hidden * (self._query * (1 + self._attention.output_gate) + 2 * self._key)
         return max(kernel, all_gather, projections + weight_gradient)
 
     def _key_gradients(self) -> float:

@@ -6,6 +6,7 @@ embedding. Code outside this folder asks the `Architecture`, and never tests a f
 """
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 from megarl.core.errors import nearest
@@ -13,21 +14,34 @@ from megarl.models.architecture import Architecture
 from megarl.models.hf_config import HfConfig
 
 FAMILIES = (
+    "deepseek_v3",
+    "glm4_moe",
+    "glm4_moe_lite",
     "llama",
     "mistral",
     "qwen2",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_moe",
 )
+# Other values of `model_type` that a family's file reads. Those of the first kind come with Python files of their own.
+_COPIES = {"kimi_k2": "deepseek_v3"}
+_ALIASES = _COPIES | {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+
+
+def known_model_type(fields: dict[str, Any]) -> str:
+    """Return the `model_type` under which transformers and SGLang have code for the model of a config.json."""
+    return _COPIES.get(model_type := str(fields["model_type"]), model_type)
 
 
 def read_architecture(fields: dict[str, Any], place: str) -> Architecture:
     """Return the architecture that a config.json describes, or raise UserError. `place` names the file."""
     config, family = HfConfig(fields, place), fields.get("model_type")
-    if family not in FAMILIES:
+    if (family := _ALIASES.get(str(family), family)) not in FAMILIES:
         raise config.error(
             f"model_type {family!r} is not supported. The supported ones are {', '.join(FAMILIES)}; "
             f"the nearest is {nearest(family, FAMILIES)}."
         )
     architecture: Architecture = importlib.import_module(f"{__name__}.{family}").read(config)
-    return architecture
+    return replace(architecture, family=family)

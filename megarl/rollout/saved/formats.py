@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from megarl.rollout.saved.records import RowParser, SavedRow
+from megarl.rollout.saved.records import Parse, SavedRow
 
 type Address = tuple[int, ...]  # Where a row is stored. Sorting rows by it puts them in training order.
 type NumberedRecords = tuple[int, list[dict[str, Any]]]  # A group's records, and the place of its first in the step.
@@ -19,10 +19,10 @@ class RolloutFormat(Protocol):
     def join_parts(self, folder: Path, groups: Sequence[tuple[Path, int]], path: Path) -> None:
         """Turn the parts in `folder` into the rollout at `path`. `groups` has each group's part and size, in order."""
 
-    def scan(self, path: Path, parse: RowParser, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
+    def scan(self, path: Path, parse: Parse, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
         """Yield one of `shares` disjoint shares of the rows, without reading the others."""
 
-    def read(self, path: Path, parse: RowParser, addresses: Iterable[Address]) -> Iterator[SavedRow]:
+    def read(self, path: Path, parse: Parse, addresses: Iterable[Address]) -> Iterator[SavedRow]:
         """Yield the rows at these addresses."""
 
 

@@ -11,7 +11,7 @@ from megarl.core.errors import UserError
 from megarl.core.files import publish
 from megarl.data.reading.text import parse_json_line
 from megarl.rollout.saved.formats import Address, NumberedRecords
-from megarl.rollout.saved.records import RowParser, SavedRow
+from megarl.rollout.saved.records import Parse, SavedRow
 
 
 def write_part(path: Path, groups: Iterable[NumberedRecords]) -> list[int]:
@@ -29,7 +29,7 @@ def join_parts(folder: Path, groups: Sequence[tuple[Path, int]], path: Path) -> 
     publish(folder / path.name, path)
 
 
-def scan(path: Path, parse: RowParser, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
+def scan(path: Path, parse: Parse, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
     """Yield the lines that begin in one range of the file's bytes. A line's address is its first byte."""
     size = path.stat().st_size
     start, end = size * share // shares, size * (share + 1) // shares
@@ -42,7 +42,7 @@ def scan(path: Path, parse: RowParser, share: int, shares: int) -> Iterator[tupl
                 yield (offset,), _parse_line(line, path, offset, parse)
 
 
-def read(path: Path, parse: RowParser, addresses: Iterable[Address]) -> Iterator[SavedRow]:
+def read(path: Path, parse: Parse, addresses: Iterable[Address]) -> Iterator[SavedRow]:
     with path.open("rb") as file:
         for (offset,) in addresses:
             file.seek(offset)
@@ -54,7 +54,7 @@ def to_line(record: dict[str, Any]) -> str:
     return json.dumps(record, default=lambda value: value.tolist() if type(value) is np.ndarray else str(value)) + "\n"
 
 
-def _parse_line(line: bytes, path: Path, offset: int, parse: RowParser) -> SavedRow:
+def _parse_line(line: bytes, path: Path, offset: int, parse: Parse) -> SavedRow:
     try:
         return parse(parse_json_line(line, ""), "")
     except UserError:

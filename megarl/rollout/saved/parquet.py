@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from megarl.core.errors import UserError
 from megarl.core.files import publish
 from megarl.rollout.saved.formats import Address, NumberedRecords
-from megarl.rollout.saved.records import RowParser, SavedRow
+from megarl.rollout.saved.records import Parse, SavedRow
 
 _FIELD = pa.struct({"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()})
 _SCHEMA = pa.schema(
@@ -37,6 +37,7 @@ _SCHEMA = pa.schema(
         "weight_versions": pa.list_(pa.int32()),
         "transcript": pa.string(),
         "fields": pa.list_(_FIELD),
+        "routes": _FIELD,
     }
 )
 _ARRAYS = ("prompt_ids", "output_ids", "logprobs")
@@ -57,7 +58,7 @@ def join_parts(folder: Path, groups: Sequence[tuple[Path, int]], path: Path) -> 
     publish(folder, path)
 
 
-def scan(path: Path, parse: RowParser, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
+def scan(path: Path, parse: Parse, share: int, shares: int) -> Iterator[tuple[Address, SavedRow]]:
     """Yield the rows of some row groups. An address is a row's `row`, its file, its row group and its place in that."""
     parts = _parts(path)
     # With more shares than files, several shares divide each file's row groups.
@@ -73,7 +74,7 @@ def scan(path: Path, parse: RowParser, share: int, shares: int) -> Iterator[tupl
                     yield (record["row"], number, row_group, offset), parse(record, place)
 
 
-def read(path: Path, parse: RowParser, addresses: Iterable[Address]) -> Iterator[SavedRow]:
+def read(path: Path, parse: Parse, addresses: Iterable[Address]) -> Iterator[SavedRow]:
     parts = _parts(path)
     for (number, row_group), neighbours in groupby(addresses, key=lambda address: address[1:3]):
         with _opened(parts[number]) as file:
@@ -118,11 +119,14 @@ def _to_columns(record: dict[str, Any]) -> dict[str, Any]:
     columns["truncated"] = bool(record["truncated"])
     if "transcript" in record:
         columns["transcript"] = json.dumps(record["transcript"], default=str)
-    columns["fields"] = [
-        {"name": name, "dtype": saved["dtype"], "shape": saved["shape"], "data": saved["values"].tobytes()}
-        for name, saved in record.get("fields", {}).items()
-    ]
+    columns["fields"] = [_to_field(name, saved) for name, saved in record.get("fields", {}).items()]
+    if "routes" in record:
+        columns["routes"] = _to_field("routes", record["routes"])
     return columns
+
+
+def _to_field(name: str, saved: dict[str, Any]) -> dict[str, Any]:
+    return {"name": name, "dtype": saved["dtype"], "shape": saved["shape"], "data": saved["values"].tobytes()}
 
 
 def _read_row_group(file: Any, row_group: int) -> list[dict[str, Any]]:
@@ -138,6 +142,8 @@ def _read_row_group(file: Any, row_group: int) -> list[dict[str, Any]]:
         fields = record.get("fields")
         if isinstance(fields, list) and all(isinstance(field, dict) for field in fields):
             record["fields"] = {field.get("name"): field | {"values": _values(field)} for field in fields}
+        if isinstance(routes := record.get("routes"), dict):
+            routes["values"] = _values(routes)
     return records
 
 

@@ -6,10 +6,11 @@ Each record has its own `format_version`, which is the oldest that can hold the 
 2. Adds `fields`, the row's named per-token arrays. Each is `{"dtype": ..., "shape": ..., "values": ...}`, or just the
    nested list of values. A version 1 reader ignores keys that it does not know, so without a new version it would
    train without the fields and not say so. In version 1 `fields` is still such a key, and is ignored.
+3. Adds `routes`, the sampler's experts for routing replay, written like a field.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,11 @@ from numpy.typing import NDArray
 
 from megarl.core.errors import UserError
 from megarl.core.records import Floats, Group, Ints, Row, Score
+from megarl.core.routes import are_valid_routes, compact_routes
 from megarl.models.architecture import Architecture
 
-FORMAT_VERSION = 2  # The newest that can be read.
-_VERSION_WITHOUT_FIELDS, _VERSION_WITH_FIELDS = 1, 2
+FORMAT_VERSION = 3  # The newest that can be read.
+_VERSION_WITHOUT_FIELDS, _VERSION_WITH_FIELDS, _VERSION_WITH_ROUTES = 1, 2, 3
 _FIELD_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integers, and floats.
 
 
@@ -64,11 +66,17 @@ def group_records(group: Group, number: int, first_episode: int, weight_version:
             if episode.transcript and row is episode.rows[-1]:
                 record["transcript"] = episode.transcript
             if row.fields:
-                record["fields"] = {
-                    name: {"dtype": array.dtype.name, "shape": array.shape, "values": array}
-                    for name, array in row.fields.items()
-                }
+                record["fields"] = {name: _array_record(array) for name, array in row.fields.items()}
+            if row.routes is not None:
+                record |= {"format_version": _VERSION_WITH_ROUTES, "routes": _array_record(row.routes)}
             yield record
+
+
+def _array_record(array: NDArray[Any]) -> dict[str, Any]:
+    return {"dtype": array.dtype.name, "shape": array.shape, "values": array}
+
+
+type Parse = Callable[[dict[str, Any], str], SavedRow]  # Takes a record, and its place for error messages.
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class RowParser:
 
     model: Architecture
     correct_at: float  # Where a record lacks `correct`, a reward of at least this is correct.
+    reads_routes: bool = False  # Every record must have routes. Otherwise they are ignored.
 
     def __call__(self, values: dict[str, Any], place: str) -> SavedRow:
         """Return the row of the record at `place`, or raise a UserError that names that place."""
@@ -96,8 +105,9 @@ class RowParser:
             )
         score, logprobs = record.score(self.correct_at), record.logprobs(len(output))
         fields = record.fields(len(output)) if version >= _VERSION_WITH_FIELDS else {}
+        routes = record.routes(self.model, length - 1) if self.reads_routes else None
         return SavedRow(
-            Row(prompt, output, logprobs, bool(record.values.get("truncated")), fields=fields),
+            Row(prompt, output, logprobs, bool(record.values.get("truncated")), fields=fields, routes=routes),
             record.typed("group", (int,), "a whole number"),
             record.typed("episode", (int, str, type(None)), "a whole number or text"),
             score,
@@ -146,18 +156,50 @@ class _Record:
         fields = self.typed("fields", (dict, type(None)), "an object with an array for each name") or {}
         return {name: self._field(name, saved, tokens) for name, saved in fields.items()}
 
+    def routes(self, model: Architecture, tokens: int) -> Ints:
+        assert model.experts
+        if (saved := self.values.get("routes")) is None:
+            raise UserError(
+                f"{self.place} has no `routes`, which a run saves only if it replays them. "
+                "Set train.routing_replay=false."
+            )
+        shape, count, routes = (
+            (tokens, len(model.expert_layers), model.experts.per_token),
+            model.experts.count,
+            _array(saved),
+        )
+        if routes is not None and not routes.size and not tokens:  # An empty list has no shape.
+            routes = np.zeros(shape, int)
+        if (
+            routes is None
+            or routes.dtype.kind not in "iu"
+            or routes.shape != shape
+            or not are_valid_routes(routes, count)
+        ):
+            raise UserError(
+                f"{self.place}: `routes` must have the shape {list(shape)}: for each token but the last, and each "
+                f"layer with experts, different whole numbers below {count}. Is it another model's?"
+            )
+        return compact_routes(routes, count)
+
     def _field(self, name: str, saved: Any, tokens: int) -> NDArray[Any]:
-        problem = f"{self.place}: `fields.{name}` must be an array of numbers with an entry for each of `output_ids`."
-        try:
-            array = np.array(saved["values"] if isinstance(saved, dict) else saved)
-            is_numeric = array.dtype.kind in _FIELD_KINDS
-            if is_numeric and isinstance(saved, dict):
-                array = np.array(saved["values"], saved["dtype"]).reshape(saved["shape"])
-        except (KeyError, OverflowError, TypeError, ValueError) as error:
-            raise UserError(problem) from error
-        if array.dtype.kind not in _FIELD_KINDS or array.shape[:1] != (tokens,):
-            raise UserError(problem)
+        array = _array(saved)
+        if array is None or array.shape[:1] != (tokens,):
+            raise UserError(
+                f"{self.place}: `fields.{name}` must be an array of numbers with an entry for each of `output_ids`."
+            )
         return array
+
+
+def _array(saved: Any) -> NDArray[Any] | None:
+    """Return the array that `_array_record` wrote or that nested lists hold, or None unless it is one of numbers."""
+    try:
+        array = np.array(saved["values"] if isinstance(saved, dict) else saved)
+        if array.dtype.kind in _FIELD_KINDS and isinstance(saved, dict):
+            array = np.array(saved["values"], saved["dtype"]).reshape(saved["shape"])
+    except (KeyError, OverflowError, TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in _FIELD_KINDS else None
 
 
 def _numbers(values: list[Any] | NDArray[Any], kinds: str) -> NDArray[Any] | None:

@@ -21,6 +21,11 @@ def check_source_settings(config: Config) -> None:
         _offline_source(config).check_settings(config)
 
 
+def source_has_routes(config: Config) -> bool:
+    """Return whether the source's rows can have the sampler's routes, which routing replay needs."""
+    return needs_engines(config) or _offline_source(config).has_routes(config)
+
+
 def check_source_rows(config: Config, model: Architecture) -> None:
     """Raise UserError if the source's first rows do not suit the model. This runs before any weights load."""
     if not needs_engines(config):

@@ -53,6 +53,10 @@ class OfflineSource(RolloutSource, Protocol):
         """Raise UserError for settings that the source cannot use. The launcher calls this before opening the model."""
 
     @classmethod
+    def has_routes(cls, config: Config) -> bool:
+        """Return whether the rows have the sampler's routes. Only `train.routing_replay=auto` asks this."""
+
+    @classmethod
     def check_rows(cls, config: Config, model: Architecture) -> None:
         """Raise UserError if the first rows do not suit the model. The launcher calls this before any rank starts."""
 

@@ -2,8 +2,9 @@
 
 import shutil
 from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError, missing_path
@@ -36,13 +37,24 @@ class Replay:
     ) -> None:
         """`cursor` is passed on unchanged, since no prompt is drawn. Each file is copied to `copy_to` as it is used."""
         self._config, self._cursor, self._ranks, self._copy_to = config, cursor, ranks, copy_to
-        self._files, self._parse = _replay_files(config), RowParser(model, config.reward.correct_at)
+        self._files = _replay_files(config)
+        self._parse = RowParser(model, config.reward.correct_at, bool(config.train.routing_replay))
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
         own_rollouts = user_path(config.run.dir).resolve() / "rollouts"
         if _replay_files(config)[1].parent.resolve() == own_rollouts:
             raise UserError("rollout.replay is this run.dir's own rollouts. Replay them into a new run.dir.")
+
+    @classmethod
+    def has_routes(cls, config: Config) -> bool:
+        """Return whether the first row has routes. If so, every row must."""
+
+        def look(record: dict[str, Any], _place: str) -> Any:
+            return record.get("routes") is not None
+
+        first_rows = (islice(format_of(path).scan(path, look, 0, 1), 1) for path in _replay_files(config).values())
+        return bool(next((found for _, found in chain.from_iterable(first_rows)), False))
 
     @classmethod
     def check_rows(cls, config: Config, model: Architecture) -> None:

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from megarl.core.records import Ints, Row
 from megarl.models.megatron_model import Model
 from megarl.trainer.batching.microbatch import MicroBatch, PackedRows, pack_rows, upload
@@ -23,6 +25,7 @@ class MicroBatchLoader:
     model: Model
     share_prefixes: bool
     timing: Callable[[], AbstractContextManager[None]]  # Wraps the part of the work that the pass waits for.
+    route_counts: Tensor | None = None  # Set if the model replays the rows' routes. See `ReplayedRoutes.counts`.
 
     def __len__(self) -> int:
         return len(self.planned)
@@ -42,7 +45,7 @@ class MicroBatchLoader:
             uses[number] += 1
             future = packed.pop(number) if uses[number] == len(self.model.chunks) else packed[number]
             with self.timing():
-                batch = upload(future.result(), self.model)
+                batch = upload(future.result(), self.model, self.route_counts)
             prefetch(number + 1)
             return batch
 
@@ -52,4 +55,5 @@ class MicroBatchLoader:
 
     def _pack(self, number: int) -> PackedRows:
         row_numbers = self.planned[number]
-        return pack_rows(row_numbers, [self.rows[row] for row in row_numbers], self.model, self.share_prefixes)
+        rows = [self.rows[row] for row in row_numbers]
+        return pack_rows(row_numbers, rows, self.model, self.share_prefixes, self.route_counts is not None)

@@ -10,13 +10,16 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from megarl.core.records import Floats, Ints, Row
+from megarl.core.routes import sharing_keys
+from megarl.models.attention.pieces import Piece, cut_into_pieces, plan_pieces
 from megarl.models.attention.tree import QueryRun, plan_blocks
 from megarl.models.attention.varlen import plan_runs
-from megarl.models.layers import TreeParams
 from megarl.models.megatron_model import Model
 from megarl.models.rope import rotation
+from megarl.models.tree_params import TreeParams
 from megarl.planning.flops import Flops
 from megarl.platform.device import to_device
+from megarl.trainer.batching.routes import PackedRoutes, pack_routes
 from megarl.trainer.batching.tree import Tree, build_tree
 
 
@@ -74,12 +77,18 @@ class PackedRows:
     prediction_count: int
     predictions: tuple[Ints, Ints, Ints, Ints]  # The tensors of `Predictions`, in order.
     mask: NDArray[np.bool_]
+    pieces: list[Piece]  # Empty unless the model has linear attention.
+    gathered_at: Ints  # [packed tokens]
+    routes: PackedRoutes | None
 
 
-def pack_rows(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool) -> PackedRows:
+def pack_rows(
+    row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool, replays_routes: bool = False
+) -> PackedRows:
     """Pack rows into a prefix tree, and return this context-parallel rank's part. Any thread may call this."""
     layout = model.layout
-    tree = build_tree([row.input_ids for row in rows], share_prefixes, layout.token_multiple)
+    keys = [sharing_keys(row) for row in rows]  # Every model gets the tree that the micro-batch was planned for.
+    tree = build_tree([row.input_ids for row in rows], share_prefixes, layout.token_multiple, keys)
     spans = [_context_spans(len(tree.tokens), rank, layout.cp) for rank in range(layout.cp)]
     # Each token's offset once all context-parallel ranks' tokens are gathered in rank order.
     gathered_at = np.argsort(np.concatenate([np.arange(s.start, s.stop) for own in spans for s in own]))
@@ -92,6 +101,7 @@ def pack_rows(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefix
     owners, positions = np.divmod(gathered_at[offsets], len(local))
     owned = np.flatnonzero(owners == context_rank)
     query_key_pairs = int(tree.positions[: tree.size].sum()) + tree.size
+    segments = [(segment.start, segment.path) for segment in tree.segments]
     return PackedRows(
         row_numbers=row_numbers,
         size=tree.size,
@@ -103,12 +113,18 @@ def pack_rows(row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefix
         prediction_count=len(targets),
         predictions=(owned, positions[owned], targets[owned], index_of_token),
         mask=mask,
+        pieces=cut_into_pieces(segments) if model.architecture.linear_attention else [],
+        gathered_at=gathered_at,
+        routes=pack_routes(rows, tree, local, model) if replays_routes else None,
     )
 
 
-def upload(packed: PackedRows, model: Model) -> MicroBatch:
-    """Copy packed rows to the model's device without waiting for it, and add its rotary embedding."""
-    device, kernels = model.device, model.kernels
+def upload(packed: PackedRows, model: Model, route_counts: Tensor | None = None) -> MicroBatch:
+    """Copy packed rows to the model's device without waiting for it, and add its rotary embedding.
+
+    With `route_counts`, the routers replay the packed routes. See `ReplayedRoutes.counts`.
+    """
+    device, kernels, linear = model.device, model.kernels, model.architecture.linear_attention
 
     def tensor(array: NDArray[Any]) -> Tensor:
         return to_device(array, device)
@@ -123,6 +139,8 @@ def upload(packed: PackedRows, model: Model) -> MicroBatch:
         max_seqlen_kv=packed.padded_size,
         plan=plan_runs(runs, packed.padded_size, device) if kernels.varlen_attention else plan_blocks(runs, device),
         rotation=rotation(model.architecture, tensor(packed.positions), model.config.params_dtype, kernels.te),
+        pieces=plan_pieces(packed.pieces, packed.gathered_at, linear.window, tensor) if linear else None,
+        routes=packed.routes.upload(route_counts) if packed.routes and route_counts is not None else None,
     )
     tokens, mask = tensor(packed.tokens)[None], tensor(packed.mask)
     return MicroBatch(packed.row_numbers, packed.size, packed.flops, tokens, attention, predictions, mask)

@@ -29,13 +29,16 @@ class Tree:
     size: int  # The number of tokens, without the padding.
 
 
-def build_tree(sequences: Sequence[Ints], share_prefixes: bool, multiple: int = 1) -> Tree:
+def build_tree(
+    sequences: Sequence[Ints], share_prefixes: bool, multiple: int = 1, keys: Sequence[Ints] | None = None
+) -> Tree:
     """Pack sequences of token ids, and pad the result to a positive multiple of `multiple`.
 
-    Without `share_prefixes`, each sequence is a root of its own, as in ordinary sequence packing.
+    Without `share_prefixes`, each sequence is a root of its own, as in ordinary sequence packing. With it,
+    sequences share a prefix for as long as their `keys` are equal, which by default are their tokens.
     """
     if share_prefixes:
-        order, shared = sort_by_prefix(sequences)
+        order, shared = sort_by_prefix(keys or sequences)
     else:
         order, shared = list(range(len(sequences))), [0] * len(sequences)
     paths: list[Ints] = [np.zeros(0, np.int64)] * len(sequences)

@@ -29,7 +29,7 @@ class LocalSlice:
 
 
 def saved_prefixes(learner: Learner) -> list[str]:
-    """Return the prefixes under which a checkpoint holds every weight's key."""
+    """Return the prefixes under which a checkpoint holds every trained weight's key."""
     return ["", *map(state_prefix, _state_names(learner))]
 
 
@@ -49,6 +49,10 @@ def slices_to_save(learner: Learner) -> Iterator[LocalSlice]:
             yield LocalSlice(part, parameter, start)
             for name in _state_names(learner):
                 yield LocalSlice(replace(part, prefix=state_prefix(name)), state[name], start - owned.start)
+    if tp_rank == parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+        for weight, buffer in learner.model.weights():
+            if weight.is_frozen:
+                yield LocalSlice(Slice(weight, tuple(map(range, weight.shape))), buffer, 0)
 
 
 def slices_to_load(learner: Learner, prefixes: dict[str, str]) -> Iterator[LocalSlice]:

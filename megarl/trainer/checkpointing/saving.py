@@ -122,10 +122,9 @@ def _result_or_failure[T](path: Path, action: Callable[[], T]) -> T | RunError:
 
 def _check_complete(learner: Learner, entries: dict[str, Any]) -> None:
     """Raise unless the ranks' slices cover every tensor once. Older checkpoints are deleted on the strength of this."""
-    stacked_axes = {weight.key: len(weight.stack_index) for weight in weight_table(learner.model.architecture)}
-    for prefix in saved_prefixes(learner):
-        for key, axes in stacked_axes.items():
-            entry = entries.get(prefix + key)
+    for key, weight in {weight.key: weight for weight in weight_table(learner.model.architecture)}.items():
+        for prefix in [""] if weight.is_frozen else saved_prefixes(learner):
+            entry, axes = entries.get(prefix + key), len(weight.stack_index)
             is_filled = entry and sum(math.prod(chunk.sizes) for chunk in entry.chunks) == math.prod(entry.size)
             if not (entry and is_filled) or any(map(find_overlapping_chunks, chunks_by_weight(entry, axes).values())):
                 raise RunError(f"the ranks' slices of the {learner.name}'s {prefix}{key} do not cover it exactly once")

@@ -4,16 +4,20 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import torch.distributed as dist
 
+from megarl.checkpoint.carried import carried_tensors, store_carried
 from megarl.checkpoint.hf_files import Shard, finish_shards, write_shards
+from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.released_form import in_released_form
 from megarl.core.errors import MegarlError, RunError
 from megarl.core.files import explain_write_error, partial_path, publish, remove_folder
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
-from megarl.trainer.collectives import gather_all, is_rank_zero, run_on_all_ranks, run_on_rank_zero
+from megarl.trainer.collectives import gather_all, is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 from megarl.trainer.gather import is_stage_lead, stage_tensors
 
 
@@ -48,14 +52,16 @@ def write_failure(path: Path, cause: Exception) -> RunError:
 
 
 def store_model_files(job: Job) -> None:
-    """Copy the model's config and tokenizer into the run's folder, so that the run no longer needs model.path."""
+    """Copy the model's config, tokenizer and carried tensors into the run's folder, which then needs no model.path."""
     with atomic_folder(job.folder.model_files) as folder:
         run_on_rank_zero(lambda: job.model.copy_config_and_tokenizer(folder, None))
+        wait_for_rank_zero(lambda: store_carried(job.model, folder))
 
 
 def copy_model_files(job: Job, destination: Path) -> None:
-    """Copy the config and tokenizer that `store_model_files` kept into a checkpoint or an export, from one rank."""
-    job.model.without_weights(job.folder.model_files).copy_config_and_tokenizer(destination, job.dtype)
+    """Copy what `store_model_files` kept into a checkpoint, from one rank."""
+    _stored_model(job).copy_config_and_tokenizer(destination, job.dtype)
+    store_carried(_stored_model(job), destination)
 
 
 def export_hf(job: Job, policy: Model, path: Path) -> None:
@@ -64,11 +70,17 @@ def export_hf(job: Job, policy: Model, path: Path) -> None:
     def write(folder: Path) -> list[Shard]:
         tensors = stage_tensors(policy)
         try:
-            return write_shards(folder, tensors, dist.get_rank()) if is_stage_lead() else []
+            carried = carried_tensors(_stored_model(job)) if is_rank_zero() else ()
+            stored = chain(in_released_form(tensors, policy.architecture), carried)
+            return write_shards(folder, stored, dist.get_rank()) if is_stage_lead() else []
         finally:
             deque(tensors, maxlen=0)  # Every rank must finish the gathers, even after a failed write.
 
     with atomic_folder(path) as folder:
         shards = [shard for written in gather_all(run_on_all_ranks(lambda: write(folder))) for shard in written]
         run_on_rank_zero(lambda: finish_shards(folder, shards))
-        run_on_rank_zero(lambda: copy_model_files(job, folder))
+        run_on_rank_zero(lambda: _stored_model(job).copy_config_and_tokenizer(folder, job.dtype))
+
+
+def _stored_model(job: Job) -> ModelFolder:
+    return job.model.without_weights(job.folder.model_files)
