@@ -33,13 +33,18 @@ class Location:
     scales: "Location | None" = None  # For a tensor in FP8, the scale of each of its blocks.
 
 
+def listed_files(folder: Path) -> list[str]:
+    """Return the names of the shards that the folder's index lists."""
+    return sorted(set(read_json_object(folder / INDEX).get("weight_map", {}).values()))
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Return the folder's safetensors files, or raise UserError if one is missing."""
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX).exists():
         raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Save the weights as safetensors.")
-    files = [folder / name for name in sorted(set(read_json_object(folder / INDEX).get("weight_map", {}).values()))]
+    files = [folder / name for name in listed_files(folder)]
     for file in files:
         if not file.exists():
             raise UserError(f"{file} is missing, though {INDEX} lists it. Download or copy it again.")

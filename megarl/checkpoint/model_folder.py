@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.hf_config_file import is_loadable, plain_config, with_dtype
-from megarl.checkpoint.hf_index import locate_tensors, weight_files
+from megarl.checkpoint.hf_index import INDEX, SINGLE_FILE, listed_files, locate_tensors, weight_files
 from megarl.checkpoint.manifest import MANIFEST, read_manifest, verify_contents
 from megarl.checkpoint.tokenizer import name_plain_class, names_wrong_class, read_tokenizer
 from megarl.core.errors import UserError, missing_path
@@ -68,7 +68,8 @@ class ModelFolder:
     def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Return every end-of-sequence id that the model's files name. Chat models have more than one."""
         paths = [self.path / "config.json", self.path / "generation_config.json"]
-        values = [read_json_object(path).get("eos_token_id") for path in paths if path.exists()]
+        configs = [read_json_object(path) for path in paths if path.exists()]
+        values = [each.get("eos_token_id") for config in configs for each in (config, config.get("text_config") or {})]
         ids = {
             i for value in [*values, tokenizer.eos_token_id] for i in (value if isinstance(value, list) else [value])
         }
@@ -104,12 +105,17 @@ class ModelFolder:
 
 
 def open_model(
-    name: str | Path, setting: str, check: Callable[[Architecture], object] | None = None, verify: bool = True
+    name: str | Path,
+    setting: str,
+    check: Callable[[Architecture], object] | None = None,
+    verify: bool = True,
+    needs_tokenizer: bool = False,
 ) -> ModelFolder:
     """Open and check a local model folder, or download the Hugging Face model of that name.
 
     `setting` is the config key or argument that error messages name. `check` can reject the architecture before any
-    weights are downloaded or read. With `verify`, the checksums of a Megatron-format folder are verified.
+    weights are downloaded or read. With `verify`, the checksums of a Megatron-format folder are verified. With
+    `needs_tokenizer`, a model that has none is refused before its weights are downloaded.
     """
     path = user_path(name)
     is_remote = not path.exists() and _could_be_hub_name(str(name))
@@ -128,8 +134,12 @@ def open_model(
     if check:
         check(architecture)
     if is_remote:
-        patterns = ["config.json", "model*.safetensors*", *_AUXILIARY_FILES]
-        path = _download(str(name), setting, patterns, quiet=any(path.glob("*.safetensors")))
+        path = _download(str(name), setting, [INDEX, *_AUXILIARY_FILES], quiet=True)
+        if needs_tokenizer:
+            ModelFolder(path, architecture, is_megatron).check_tokenizer()
+        # A repository may have the same weights twice, and only the index says what its shards are called.
+        shards = listed_files(path) if (path / INDEX).exists() else [SINGLE_FILE]
+        path = _download(str(name), setting, shards, quiet=any(path.glob("*.safetensors")))
     if not is_megatron:
         if (path / ".metadata").exists():
             raise UserError(f"{setting}: {path / MANIFEST} is missing, so the checkpoint is incomplete.")

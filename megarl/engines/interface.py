@@ -33,6 +33,7 @@ class EngineSettings:
     quantization: dict[str, Any] | None = None  # The `quantization_config` of an FP8 server.
     hang_seconds: float = 600  # A server that does not answer for this long is lost.
     gpu_bytes: int = 0  # The memory of one GPU. With 0 it is unknown, and SGLang sizes its CUDA graphs itself.
+    capability: tuple[int, int] = (0, 0)  # The GPUs' CUDA compute capability.
     load: int = 0  # The number of requests that a rollout is expected to have in flight on this engine.
     ep: int = 1
     attention_dp: int = 1

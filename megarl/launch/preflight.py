@@ -85,7 +85,9 @@ def prepare_evaluation(config: Config, machines: Sequence[Machine] | None) -> Jo
     placement = place(config, len(machines[0].gpus), ranks=0, spread=False)
     _check_plugins(config)
     _check_data_and_reward(config)
-    model = open_model(config.model.path, "model.path", check=lambda shape: check_servers(config, shape, machines[0]))
+    model = open_model(
+        config.model.path, "model.path", lambda shape: check_servers(config, shape, machines[0]), needs_tokenizer=True
+    )
     layout = plan_layout(ParallelConfig(), model.architecture, 1, on_gpu=False)
     return _job(config, model, layout, Kernels(), placement, machines, {})
 

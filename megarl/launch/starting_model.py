@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder, open_model
+from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.core.files import by_step, user_path
@@ -25,7 +26,7 @@ def open_starting_model(config: Config, check: Callable[[Architecture], object])
     """
     folder, name = RunFolder(user_path(config.run.dir)), config.model.path
     if not (newest := _newest_checkpoint(folder)):
-        model = open_model(name, "model.path", check)
+        model = open_model(name, "model.path", check, needs_tokenizer=needs_engines(config))
         _refuse_own_output(model, folder)
         return model, dict.fromkeys(["model.path", _PAST_PATH_PREFIX + name], model.fingerprint())
 

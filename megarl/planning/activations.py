@@ -21,6 +21,7 @@ from megarl.planning.scoring_models import scoring_model_specs
 
 _LOSS_BYTES = 256  # For each slot of [rows, longest response]: an objective's intermediate values and gradients.
 _PADDING_BYTES = 4096  # For each weight: the padding in Megatron's buffers, and the allocator's rounding.
+_MOST_LAYER_WEIGHTS = 13  # In any family, without the experts.
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,7 @@ def _count_weights(model: Architecture, layout: Layout, stage: int) -> int:
     weights = 3  # Those outside the layers.
     for chunk in _layers_by_chunk(model, layout, stage):
         for layer, count in chunk.items():
-            weights += count * (
-                10
-                + 6 * (layer.attention != layer.attention.softmax_core)
-                + 2 * (layer.experts.count // layout.ep if layer.experts else 0)
-            )
+            weights += count * (_MOST_LAYER_WEIGHTS + 2 * (layer.experts.count // layout.ep if layer.experts else 0))
     return weights
 
 

@@ -13,6 +13,7 @@ from megarl.planning.server_weights import server_weight_bytes
 
 USABLE_HOST_FRACTION = 0.8
 _OFFLOADING_FLAGS = ("cpu_offload_gb", "offload_group_size", "kt_weight_path")  # SGLang then keeps weights on the host.
+_BACKENDS_WITHOUT_ROUTES = ("flashinfer_trtllm", "flashinfer_mxfp4", "triton_kernel")
 
 
 def check_servers(config: Config, model: Architecture, machine: Machine) -> None:
@@ -31,6 +32,12 @@ def check_servers(config: Config, model: Architecture, machine: Machine) -> None
 def check_server_split(config: Config, model: Architecture, machine: Machine) -> None:
     """Raise UserError unless the servers can split the model over `rollout.tp` GPUs, and run it in FP8 if asked."""
     check_server_layout(config, model, bool(machine.gpus))
+    backend = named_flags(config.rollout.server_args).get("moe_runner_backend")
+    if config.train.routing_replay and model.experts and backend in _BACKENDS_WITHOUT_ROUTES:
+        raise UserError(
+            f"rollout.server_args.moe_runner_backend={backend} does not report the experts that it chooses. Remove it, "
+            "or set train.routing_replay=false."
+        )
     if config.fp8.rollout:
         check_fp8_rollout(config, machine, model)
 

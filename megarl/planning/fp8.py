@@ -33,7 +33,9 @@ def check_fp8_rollout(config: Config, machine: Machine, model: Architecture) -> 
     for tensor in served_tensors(model, skip):
         if tensor.is_quantized and tensor.is_split and (width := tensor.shard_width(layout)) % BLOCK:
             fix, module = "Lower rollout.tp", tensor.name.split(".")[3]
-            if model.experts:
+            if model.experts and module == "mlp" and "expert" not in tensor.name:  # One of a few dense layers.
+                module = tensor.name.rsplit(".", 2)[0]
+            elif model.experts:
                 fix += " or raise rollout." + ("attention_dp" if tensor.is_attention else "ep")
             raise UserError(
                 f"fp8.rollout: at {layout}, a shard of {tensor.name} is {width:g} wide, which is not a multiple "

@@ -20,7 +20,7 @@ from megarl.planning.server_weights import server_weight_bytes
 _CONTEXT_BYTES = GIB  # An estimate of what each process holds on a GPU before SGLang measures the free memory.
 _NODES_TRIED = (2, 4, 8)  # For a server that spans nodes.
 _STATE_RATIO = 0.9  # SGLang's default memory for linear attention's states, divided by that for the KV cache.
-_STATES_PER_ROW = 5  # The most slots that it keeps for a running request.
+_STATES_PER_ROW = 5  # The slots that it needs for a running request on a GPU, where it overlaps its scheduling.
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,8 @@ from megarl.planning.hardware import weight_dtype
 from megarl.planning.memory import DTYPE_BYTES
 from megarl.planning.server_layout import ServerLayout
 
-_ROW_PARALLEL = (
-    ".o_proj.weight",
-    ".out_proj.weight",
-    ".down_proj.weight",
-)  # Tensor parallelism splits their input dimension.
+# Tensor parallelism splits the input dimension of these.
+_ROW_PARALLEL = (".o_proj.weight", ".out_proj.weight", ".down_proj.weight")
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
         quantization=server_quantization(job.model.architecture, fp8.rollout_skip) if fp8.rollout else None,
         hang_seconds=rollout.hang_minutes * 60,
         gpu_bytes=job.machines[0].gpu_bytes,
+        capability=job.machines[0].capability,
         load=server_load(job.config, len(job.placement.servers), job.concurrency, bool(job.placement.ranks)),
         ep=layout.ep,
         attention_dp=layout.attention_dp,

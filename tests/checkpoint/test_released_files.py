@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from tests.support import oracle
 from tests.support.commands import megarl, write_live_config
 from tests.support.equality import assert_matches_oracle, replay_config
 from tests.support.ranks import replay
-from tests.support.tiny import edit_config
+from tests.support.tiny import EOS, edit_config
 from tests.trainer.test_checkpoints import RATES, STEPS, run
 
 full = pytest.mark.full
@@ -62,14 +64,14 @@ def test_qwen3_5_with_a_tensor_for_each_expert_is_read_and_exported_stacked(tiny
     torch.testing.assert_close(*map(oracle.read_tensors, (tmp_path / "out", tiny("qwen3_5_moe"))), rtol=0, atol=0)
 
 
-def in_fp8(source, folder):
+def in_fp8(source, folder, unit=1.0):
     """Write `folder`/fp8 with other scales in every block, and `folder`/plain with the values that it stands for."""
     stored, plain = {}, oracle.read_tensors(source)
     for name, tensor in plain.items():
         stored[name] = tensor
         if "_proj" in name and tensor.ndim > 1 and not name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
             *stacked, rows, columns = tensor.shape
-            scales = 2.0 ** -torch.randint(6, 10, (*stacked, -(-rows // 128), -(-columns // 128)))
+            scales = unit * 2.0 ** -torch.randint(6, 10, (*stacked, -(-rows // 128), -(-columns // 128)))
             spread = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
             stored[name], stored[name + "_scale_inv"] = (tensor / spread).to(torch.float8_e4m3fn), scales
             plain[name] = stored[name].float() * spread
@@ -113,8 +115,8 @@ def test_fp8_files_without_block_scales_are_refused(damage, message, tiny, tmp_p
         open_model(fp8, "model.path")
 
 
-def as_kimi(tiny, folder):
-    fp8, plain = in_fp8(tiny("deepseek_v3"), folder)
+def as_kimi(tiny, folder, unit=1.0):
+    fp8, plain = in_fp8(tiny("deepseek_v3"), folder, unit)
     edit_config(fp8, model_type="kimi_k2", auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"})
     return fp8, plain
 
@@ -132,5 +134,43 @@ def test_kimis_files_train_live_and_evaluate(engine, tiny, tmp_path):
 @full
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite", "kimi_k2"])
 def test_a_conversion_verifies(family, tiny, tmp_path):
-    source = as_kimi(tiny, tmp_path)[0] if family == "kimi_k2" else tiny(family)
+    source = as_kimi(tiny, tmp_path, unit=1.2345)[0] if family == "kimi_k2" else tiny(family)
     assert "verified" in megarl("convert", source, tmp_path / "out", "--to", "megatron", "--verify")
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """Serve a folder whose shards are not named `model-*` under any name, into the folder `cache` beside it."""
+    repository, cache = shutil.copytree(tiny(shard_size="50kB"), tmp_path / "repository"), tmp_path / "cache"
+    for shard in list(repository.glob("model-*")):
+        shard.rename(shard.with_name(shard.name.replace("model-", "layers-")))
+    (index := repository / "model.safetensors.index.json").write_text(index.read_text().replace("model-", "layers-"))
+    (repository / "consolidated.safetensors").touch()
+    cache.mkdir()
+
+    def download(_name, allow_patterns):
+        for path in repository.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return repository
+
+
+def test_a_download_takes_exactly_the_shards_that_the_index_lists(hub):
+    names = {path.name for path in open_model("some/model", "model.path").path.iterdir()}
+    assert names == {path.name for path in hub.iterdir()} - {"consolidated.safetensors"}
+
+
+def test_a_model_without_a_tokenizer_is_refused_before_its_weights_are_downloaded(hub):
+    (hub / "tokenizer.json").unlink()
+    with pytest.raises(UserError, match=r"has no tokenizer\.json"):
+        open_model("some/model", "model.path", needs_tokenizer=True)
+    assert not list(hub.with_name("cache").glob("*.safetensors"))
+
+
+def test_the_text_models_own_end_token_stops_a_response(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3_5"), tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    assert open_model(folder, "").stop_ids(SimpleNamespace(eos_token_id=7)) == (7, EOS)

@@ -20,6 +20,7 @@ from megarl.engines.sglang.allocator import ALLOCATOR_VARIABLES
 from megarl.engines.sglang.environment import server_environment
 from megarl.engines.sglang.flags import SHARED_MEMORY_FRACTION, server_flags
 from megarl.launch.server_args import sglang_flags
+from megarl.models.block_fp8 import server_quantization
 from megarl.planning.server_sizing import TRAINER_LEFTOVER_MIB, server_load
 from tests.support.commands import ROOT
 from tests.support.ranks import make_config
@@ -231,3 +232,18 @@ def test_the_load_of_the_recipes(recipe, load):
 def test_the_load_is_that_of_the_busiest_server(changes, trains, load, tmp_path):
     config = make_config(tmp_path, {"model.path": "m", "data.train": "d", "rollout.prompts": 21} | changes)
     assert server_load(config, 4, 200, trains) == load
+
+
+def test_a_server_for_experts_reports_its_routes_and_keeps_precisions_apart(settings, tiny):
+    model = open_model(tiny("deepseek_v3"), "")
+    own = {"json_model_override_args": '{"rope_theta": 5}'}
+    base = replace(settings, model=model, returns_routes=True, server_args=own)
+    quantization = server_quantization(model.architecture, ["shared_experts"])
+    plain, other = server_flags(base), server_flags(replace(base, capability=(10, 0), quantization=quantization))
+    assert plain["enable_return_routed_experts"] and other.keys() <= sglang_flags().keys()
+    assert plain["json_model_override_args"].items() >= {"rope_theta": 5, "scoring_func": "sigmoid"}.items()
+    assert {name: other[name] for name in other.keys() - plain.keys()} == {
+        "quantization": "fp8",
+        "disable_shared_experts_fusion": True,
+        "moe_runner_backend": "triton",
+    }

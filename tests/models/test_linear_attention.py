@@ -94,6 +94,11 @@ def test_a_dialogue_is_not_cut_where_nothing_branches():
     assert [level.lengths for level in plan_for(build_tree(turns, True)).levels] == [[10], [40, 40]]
 
 
+def test_the_kernel_gets_each_pieces_chunks():
+    (level,) = plan_for(build_tree([np.arange(129), np.arange(1, 65)], True)).levels
+    assert level.bounds.tolist() == [0, 129, 193] and level.chunks.tolist() == [[0, 0], [0, 1], [0, 2], [1, 0]]
+
+
 @pytest.mark.parametrize(
     ("machine", "settings", "expected"),
     [

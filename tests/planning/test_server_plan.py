@@ -6,6 +6,7 @@ from megarl.checkpoint.model_folder import open_architecture
 from megarl.core.errors import UserError
 from megarl.models.weight_table import count_parameters
 from megarl.planning.fit import check_servers
+from megarl.planning.plan import planned_machine
 from megarl.planning.server_layout import ServerLayout
 from megarl.planning.server_plan import fitting_servers, plan_servers
 from megarl.planning.server_weights import server_weight_bytes
@@ -57,3 +58,22 @@ def test_servers_that_do_not_fit_are_refused_and_the_plan_names_some_that_do(con
     output = megarl("plan", *arguments, program=WITHOUT_TORCH)
     assert "recommended:\n  rollout.tp=16 rollout.ep=16 rollout.attention_dp=4  32 server(s)" in output
     assert "A server needs" in output and "Add GPUs" not in output
+
+
+def test_a_kernel_that_reports_no_routes_is_refused_with_routing_replay(configure):
+    config = configure("train.routing_replay=auto rollout.server_args.moe_runner_backend=flashinfer_trtllm")
+    with pytest.raises(UserError, match="does not report the experts that it chooses"):
+        plan_servers(config, MOE, H100)
+
+
+def test_linear_attention_gives_a_share_of_the_cache_to_its_states(configure, sample_data):
+    model, machine = open_architecture(str(sample_data / "more-models/Qwen3.5-27B"), ""), planned_machine("H100", 8)
+    settings = "rollout.tp=4 data.max_prompt_tokens=1024 rollout.max_new_tokens=1024"
+    few, many = (
+        plan_servers(configure(f"{settings} rollout.server_args.max_mamba_cache_size={slots}"), model, machine)
+        for slots in (50, 150)
+    )
+    assert few.row_bytes == 2048 * 16 * 2 * 256 * 2, "16 layers have one key head and one value head on each GPU"
+    state_bytes = 48 * (48 * 128 * 128 * 4 + 3 * (16 + 16 + 48) * 128 * 2) / 4
+    assert few.cache_bytes - many.cache_bytes == pytest.approx(100 * state_bytes, rel=1e-4)
+    assert (few.cache_rows, many.cache_rows) == (10, 30)

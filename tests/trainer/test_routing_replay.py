@@ -9,6 +9,8 @@ from megarl.core.records import Episode, Group, Problem, Row, Score
 from megarl.core.routes import sharing_keys
 from megarl.launch.preflight import prepare_job
 from megarl.rollout.routes import agree_on_routes
+from megarl.rollout.saved import parquet
+from megarl.rollout.saved.records import group_records
 from tests.support import oracle
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
 from tests.support.ranks import replay
@@ -122,3 +124,12 @@ def test_a_shared_token_takes_its_route_from_the_first_trained_row_that_has_it()
 def test_a_row_that_an_environment_made_without_routes_is_refused():
     with pytest.raises(UserError, match=r"rollout\.environment returned a row without them"):
         agree_on_routes(group_of((1.0, Row(np.array([1]), np.array([2])))))
+
+
+@full
+def test_a_group_with_over_2_gib_of_routes_is_read_back_from_parquet(tmp_path):
+    routes = np.broadcast_to(np.arange(8, dtype=np.uint8), (100_000, 40, 8))
+    group = group_of((1.0, *[Row(np.ones(1, int), np.ones(1, int), routes=routes)] * 68))
+    parquet.write_part(path := tmp_path / "part.parquet", [(0, list(group_records(group, 0, 0, 0)))])
+    sizes = [size for _, size in parquet.scan(path, lambda record, _: record["routes"]["values"].size, 0, 1)]
+    assert sizes == [routes.size] * 68 and sum(sizes) > 2**31

@@ -12,7 +12,7 @@ from megarl.planning.server_sizing import decode_graph_batch, max_running_reques
 # SGLang reserves a few positions of its context length. No request goes beyond the model's real context.
 _CONTEXT_MARGIN = 8
 _VOCABULARY_PADDING = 64
-_STATES_PER_REQUEST = 3  # SGLang runs only as many requests as have this many slots for linear attention's state.
+_STATES_PER_REQUEST = 3  # On a CPU, SGLang needs this many slots of linear attention's state to run a request.
 _OVERRIDES = "json_model_override_args"
 SHARED_MEMORY_FRACTION = 0.78  # For a GPU of unknown size. `memory_fraction` gives about this for 80 GB.
 
@@ -40,8 +40,13 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
     }
     if settings.quantization:
         flags["quantization"] = "fp8"
+        if any("experts" in module for module in settings.quantization["ignored_layers"]):
+            # SGLang would put a shared expert into the others' tensor, whatever the precision of each.
+            flags["disable_shared_experts_fusion"] = True
     if settings.returns_routes:
         flags["enable_return_routed_experts"] = True
+        if settings.capability >= (10, 0) and not user_flags.get("moe_a2a_backend"):
+            flags["moe_runner_backend"] = "triton"  # Its default there routes inside the kernel, and reports nothing.
     if settings.gpus:
         flags |= _gpu_flags(settings, layout, user_flags)
     else:

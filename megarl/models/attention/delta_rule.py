@@ -1,12 +1,12 @@
 """The gated delta rule over a prefix tree, on flash-linear-attention's (fla's) kernel or in torch."""
 
 from collections.abc import Callable
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from megarl.models.attention.pieces import Level
+from megarl.models.blocks.gated_delta_net import CHUNK
 from megarl.platform.delta_rule import DeltaInputs, run_sequences
 
 # Takes pieces that lie end to end, and their first states, [pieces, heads, key_dim, value_dim], or None for zeros.
@@ -34,7 +34,8 @@ def fla_delta_rule(inputs: DeltaInputs, states: Tensor | None, level: Level) -> 
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=level.bounds,
-        cu_seqlens_cpu=torch.tensor([0, *accumulate(level.lengths)]),  # Without it, fla waits for the GPU.
+        chunk_indices=level.chunks,  # To work them out itself, fla would wait for the GPU.
+        chunk_size=CHUNK,
     )
     return output[0], last
 

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from megarl.core.records import Ints
+from megarl.models.blocks.gated_delta_net import CHUNK
 
 
 class Piece(NamedTuple):
@@ -30,6 +31,7 @@ class Level:
 
     lengths: list[int]
     bounds: Tensor  # [pieces + 1]: fla's `cu_seqlens`.
+    chunks: Tensor  # [chunks, 2]: fla's `chunk_indices`, which are each chunk's piece and its number in that.
     parents: Tensor | None  # [pieces]: each one's parent in the level before. The first level has none.
 
 
@@ -46,7 +48,7 @@ class PiecePlan:
 
 
 def cut_into_pieces(segments: Sequence[tuple[int, Ints]]) -> list[Piece]:
-    """Return a tree's pieces by depth. Each segment is given as its first offset and its whole path."""
+    """Return a tree's pieces by depth. Each segment has tokens, and is given as its first offset and its whole path."""
     tokens = int(segments[-1][1][-1]) + 1
     branches = (int(path[at - 1]) + 1 for start, path in segments if (at := np.searchsorted(path, start)))
     cuts = np.array(sorted({*(start for start, _ in segments), *branches, tokens}))
@@ -69,7 +71,8 @@ def plan_pieces(pieces: Sequence[Piece], gathered_at: Ints, window: int, upload:
         level = list(group)
         lengths = [piece.stop - piece.start for piece in level]
         parents = upload(np.array([number_by_last[piece.before[-1]] for piece in level])) if depth else None
-        levels.append(Level(lengths, upload(np.cumsum([0, *lengths])), parents))
+        chunks = [(number, at // CHUNK) for number, length in enumerate(lengths) for at in range(0, length, CHUNK)]
+        levels.append(Level(lengths, upload(np.cumsum([0, *lengths])), upload(np.array(chunks)), parents))
         number_by_last = {piece.stop - 1: number for number, piece in enumerate(level)}
 
     tokens = [np.arange(piece.start, piece.stop) for piece in pieces]

@@ -20,7 +20,10 @@ from megarl.core.files import publish
 from megarl.rollout.saved.formats import Address, NumberedRecords
 from megarl.rollout.saved.records import Parse, SavedRow
 
-_FIELD = pa.struct({"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()})
+# A group's routes can have more than 2 GiB, which is all that `binary` can hold.
+_FIELD = pa.struct(
+    {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
+)
 _SCHEMA = pa.schema(
     {
         "format_version": pa.int32(),

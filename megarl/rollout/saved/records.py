@@ -163,11 +163,8 @@ class _Record:
                 f"{self.place} has no `routes`, which a run saves only if it replays them. "
                 "Set train.routing_replay=false."
             )
-        shape, count, routes = (
-            (tokens, len(model.expert_layers), model.experts.per_token),
-            model.experts.count,
-            _array(saved),
-        )
+        routes, count = _array(saved), model.experts.count
+        shape = tokens, len(model.expert_layers), model.experts.per_token
         if routes is not None and not routes.size and not tokens:  # An empty list has no shape.
             routes = np.zeros(shape, int)
         if (
