@@ -50,7 +50,8 @@ def test_the_export_fills_exactly_the_parameters_of_sglangs_fp8_layers(
 
     before, after = read_tensors(tiny(family)), read_tensors(tmp_path / "out")
     expected_names = set(before)
-    for module in (name.removesuffix(".weight") for name in before if name.endswith("_proj.weight")):
+    projections = [name for name in before if name.endswith("_proj.weight") and "eh_proj" not in name]  # Not MTP's.
+    for module in (name.removesuffix(".weight") for name in projections):
         original, loaded = before[f"{module}.weight"], {}
         for name, parameter in sglang_linear(quant_config, *original.shape).items():
             expected_names.add(f"{module}.{name}")

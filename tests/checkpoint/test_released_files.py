@@ -128,7 +128,7 @@ def test_kimis_files_train_live_and_evaluate(engine, tiny, tmp_path):
     megarl("train", conf := write_live_config(tmp_path, kimi), f"rollout.engine={engine}")
     assert_sampler_and_trainer_agree(tmp_path / "run", plain)
     assert type(oracle.load_hf(tmp_path / "run/hf")).__name__ == "DeepseekV3ForCausalLM"
-    assert "accuracy" in megarl("eval", conf, f"rollout.engine={engine}", f"data.eval={tmp_path}/train.jsonl")
+    assert "mean@1" in megarl("eval", conf, f"rollout.engine={engine}", f"data.eval={tmp_path}/train.jsonl")
 
 
 @full
