@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -69,7 +69,7 @@ def as_hf(model: ModelFolder, scratch: Path) -> ModelFolder:
     if model.is_servable:
         return model
     convert_folder(Conversion(model, "hf", None, 1e9), scratch, advance=lambda _: None, check=lambda _: None)
-    return replace(model, path=scratch.resolve(), is_megatron=False)
+    return ModelFolder(scratch.resolve(), model.architecture, is_megatron=False)
 
 
 def _write_converted(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:

@@ -33,11 +33,12 @@ class ModelFolder:
     path: Path
     architecture: Architecture
     is_megatron: bool
+    is_loadable: bool = True  # False if its config.json is one that `hf_config_file.is_loadable` rejects.
 
     @property
     def is_servable(self) -> bool:
         """Whether an engine can load the folder as it is. If not, it needs a conversion or a weight sync."""
-        return not self.is_megatron and is_loadable(read_json_object(self.path / "config.json"))
+        return not self.is_megatron and self.is_loadable
 
     def critic(self) -> "ModelFolder":
         """Return the critic inside this checkpoint."""
@@ -130,7 +131,8 @@ def open_model(
         inside = [*path.glob("hf/config.json"), *sorted(path.glob("**/step-*/config.json"), reverse=True)]
         hint = f" Did you mean {inside[0].parent}?" if inside else ""
         raise UserError(f"{setting}: {name} is not a model folder: it has no config.json.{hint}")
-    architecture = read_architecture(read_json_object(path / "config.json"), f"{setting}: {name}/config.json")
+    config = read_json_object(path / "config.json")
+    architecture = read_architecture(config, f"{setting}: {name}/config.json")
     if check:
         check(architecture)
     if is_remote:
@@ -146,7 +148,7 @@ def open_model(
         locate_tensors(path, architecture)
     elif verify:
         verify_contents(path)
-    return ModelFolder(path.resolve(), architecture, is_megatron)
+    return ModelFolder(path.resolve(), architecture, is_megatron, is_loadable(config))
 
 
 def open_architecture(name: str, setting: str) -> Architecture:

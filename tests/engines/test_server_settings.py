@@ -92,7 +92,8 @@ def without(flags, *names):
 @pytest.mark.xdist_group("sglang flags")
 def test_every_flag_and_variable_is_one_that_sglang_knows(settings, sglang_envs, monkeypatch):
     settings = replace(settings, tp=16, ep=16, attention_dp=4, addresses=("10.0.0.1", "10.0.0.2"))
-    assert set(server_flags(replace(settings, quantization={"quant_method": "fp8"}))) <= sglang_flags().keys()
+    quantization = server_quantization(settings.model.architecture, None)
+    assert set(server_flags(replace(settings, quantization=quantization))) <= sglang_flags().keys()
     monkeypatch.setattr(os, "environ", {"SGLANG_CACHE_DIR": "/cache"})
     variables = server_environment(settings)
     ours = [name for name in variables if name.startswith("SGLANG_") and name != "SGLANG_HOST_IP"]

@@ -26,7 +26,7 @@ def load_in_order(order):
     model = SimpleNamespace(chunks=[None] * 2)
     batches = loader.MicroBatchLoader([[n] for n in range(6)], dict.fromkeys(range(6)), model, True, nullcontext)
     with (
-        mock.patch.multiple(loader, pack_rows=pack_rows, upload=lambda rows, _: rows),
+        mock.patch.multiple(loader, pack_rows=pack_rows, upload=lambda rows, *_: rows),
         batches.prefetching() as load,
     ):
         for number in order:
