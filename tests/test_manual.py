@@ -83,7 +83,8 @@ def test_the_grading_commands_print_the_promised_rewards(tmp_path):
 def test_a_training_command_trains_and_logs_the_promised_metrics(run_dir, training_commands, tmp_path):
     megarl("train", *training_commands[run_dir], f"run.dir={tmp_path}", "checkpoint.final=false")
     (line,) = read_jsonl(tmp_path / "metrics.jsonl")
-    assert all(line[name] > 0 for name in PROMISED_METRICS[run_dir]), line
+    # A hint is given only where every sample was wrong, and the hinted ones may all be wrong too.
+    assert all(line[name] > 0 or name == "hinted/reward" for name in PROMISED_METRICS[run_dir]), line
     assert line["train/grad_norm"] > 0
     assert line["reward/errors"] == 0 and line["rollout/logprob_gap"] < 1e-3
 
