@@ -14,7 +14,7 @@ def plain_config(config: dict[str, Any]) -> dict[str, Any]:
     return kept | {"model_type": known_model_type(config)}
 
 
-def is_loadable(config: dict[str, Any]) -> bool:
+def has_plain_config(config: dict[str, Any]) -> bool:
     """Return whether transformers and SGLang would build the model that the trainer has from this config."""
     return not config.get("quantization_config") and known_model_type(config) == config["model_type"]
 

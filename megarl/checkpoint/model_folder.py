@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.checkpoint.hf_config_file import is_loadable, plain_config, with_dtype
+from megarl.checkpoint.hf_config_file import has_plain_config, plain_config, with_dtype
 from megarl.checkpoint.hf_index import INDEX, SINGLE_FILE, listed_files, locate_tensors, weight_files
 from megarl.checkpoint.manifest import MANIFEST, read_manifest, verify_contents
 from megarl.checkpoint.tokenizer import name_plain_class, names_wrong_class, read_tokenizer
@@ -33,12 +33,12 @@ class ModelFolder:
     path: Path
     architecture: Architecture
     is_megatron: bool
-    is_loadable: bool = True  # False if its config.json is one that `hf_config_file.is_loadable` rejects.
+    has_plain_config: bool = True  # False for FP8 weights, and for a `model_type` that only its own code defines.
 
     @property
     def is_servable(self) -> bool:
         """Whether an engine can load the folder as it is. If not, it needs a conversion or a weight sync."""
-        return not self.is_megatron and self.is_loadable
+        return not self.is_megatron and self.has_plain_config
 
     def critic(self) -> "ModelFolder":
         """Return the critic inside this checkpoint."""
@@ -148,7 +148,7 @@ def open_model(
         locate_tensors(path, architecture)
     elif verify:
         verify_contents(path)
-    return ModelFolder(path.resolve(), architecture, is_megatron, is_loadable(config))
+    return ModelFolder(path.resolve(), architecture, is_megatron, has_plain_config(config))
 
 
 def open_architecture(name: str, setting: str) -> Architecture:

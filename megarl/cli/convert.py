@@ -77,7 +77,7 @@ def _verify(source: ModelFolder, result: ModelFolder, dtype: str | None) -> None
     from megarl.trainer.conversion_check import logit_difference
 
     megatron, hf = (source, result) if source.is_megatron else (result, source)
-    if not source.is_loadable:  # Its FP8 weights were converted to bfloat16.
+    if not source.has_plain_config:  # Its FP8 weights were converted to bfloat16.
         dtype = dtype or "bfloat16"
     difference = logit_difference(megatron, hf, getattr(torch, dtype) if dtype else None)
     if not difference <= _TOLERANCE:

@@ -16,10 +16,12 @@ def compact_routes(routes: Ints, experts: int) -> Ints:
     return np.sort(routes.astype(np.min_scalar_type(experts - 1)))
 
 
-def are_valid_routes(routes: Ints, experts: int) -> bool:
-    """Return whether each route names different experts, all of which exist."""
-    in_range = routes.min(initial=0) >= 0 and routes.max(initial=0) < experts
-    return bool(in_range and np.diff(compact_routes(routes, experts)).all())
+def checked_routes(routes: Ints, experts: int) -> Ints | None:
+    """Return `compact_routes`, or None unless each route names different experts, all of which exist."""
+    if routes.min(initial=0) < 0 or routes.max(initial=0) >= experts:
+        return None
+    compact = compact_routes(routes, experts)
+    return compact if np.diff(compact).all() else None
 
 
 def sharing_keys(row: Row) -> Ints:

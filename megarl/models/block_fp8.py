@@ -24,17 +24,17 @@ def quantized_names(model: Architecture, skip: list[str] | None) -> frozenset[st
 def server_quantization(model: Architecture, skip: list[str] | None) -> dict[str, Any]:
     """Return the `quantization_config` with which SGLang expects exactly `quantized_names` in FP8."""
     skipped = {_sglang_module(name) for name in projection_names(model) - quantized_names(model, skip)}
-    never = [name.removesuffix(".weight") for name in hf_shapes(model) if name.endswith(".mlp.gate.weight")]
+    always_skipped = [name.removesuffix(".weight") for name in hf_shapes(model) if name.endswith(".mlp.gate.weight")]
     # For GLM, SGLang knows its fused projection into the latents only by this name.
     skipped |= {name.replace("q_a_proj", "fused_qkv_a_proj_with_mqa") for name in skipped}
     if model.linear_attention:
-        never += ["in_proj_a", "in_proj_b", "in_proj_ba"]
+        always_skipped += ["in_proj_a", "in_proj_b", "in_proj_ba"]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK],
-        "ignored_layers": ["lm_head", *never, *sorted(skipped)],
+        "ignored_layers": ["lm_head", *always_skipped, *sorted(skipped)],
     }
 
 

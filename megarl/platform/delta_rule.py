@@ -23,8 +23,8 @@ class DeltaInputs(NamedTuple):
     query: Tensor  # [tokens, key heads, key_dim]
     key: Tensor  # [tokens, key heads, key_dim]
     value: Tensor  # [tokens, heads, value_dim]
-    decay: Tensor  # [tokens, heads], float32: the logarithm of the share of the state that stays.
-    rate: Tensor  # [tokens, heads]: how far the state moves towards the token's value, from 0 to 1.
+    decay: Tensor  # [tokens, heads], float32: fla's `g`, the logarithm of the share of the state that stays.
+    rate: Tensor  # [tokens, heads]: fla's `beta`, how far the state moves towards the token's value, 0 to 1.
 
 
 def run_sequences(inputs: DeltaInputs, states: Tensor | None, lengths: list[int]) -> tuple[Tensor, Tensor]:

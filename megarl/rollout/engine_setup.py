@@ -60,7 +60,7 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
 
 def _served_model(job: Job, number: int) -> ModelFolder:
     """Return the job's model or, if its config would mislead an engine, a plain copy that waits for a weight sync."""
-    if job.model.is_loadable:
+    if job.model.has_plain_config:
         return job.model
     folder = job.folder.log(f"engine-{number}").with_suffix(".model")
     folder.mkdir(parents=True, exist_ok=True)

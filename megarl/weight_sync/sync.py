@@ -60,8 +60,8 @@ class WeightSync:
         self._transport: Transport = transport(job, engines, policy)
         run_on_all_ranks(engines.wait_until_ready)
         self._transport.connect()
-        keeps_more_digits = any(block.is_partly_float32_on_servers for block in policy.architecture.distinct_blocks)
-        if job.resume or not job.model.is_servable or keeps_more_digits or job.config.fp8.rollout or self._is_shared:
+        has_float32_weights = any(block.is_partly_float32_on_servers for block in policy.architecture.distinct_blocks)
+        if job.resume or not job.model.is_servable or has_float32_weights or job.config.fp8.rollout or self._is_shared:
             self._push(engines)  # In these cases the engines do not hold the weights that the policy loaded.
         verify_push(engines, lambda: self._push(engines))
 

@@ -53,8 +53,8 @@ class BatchForward:
             tokens = np.concatenate([prompts[n][shared[n] :] for n in chunk])
             positions = np.concatenate([np.arange(shared[n], len(prompts[n])) for n in chunk])
             ends = np.cumsum([unshared[n] for n in chunk])
-            attend, attend_linearly = partial(self._cache.prefill, chunk), partial(self._states.prefill, chunk)
-            hidden, chosen = self._run([tokens], [positions], attend, attend_linearly)
+            attend, linear_attention = partial(self._cache.prefill, chunk), partial(self._states.prefill, chunk)
+            hidden, chosen = self._run([tokens], [positions], attend, linear_attention)
             last.append(hidden[0, ends - 1])
             for n, own in zip(chunk, np.split(chosen, ends[:-1]), strict=True):
                 routes.append(np.concatenate([routes[-1][: shared[n]], own]) if shared[n] else own)
@@ -70,8 +70,9 @@ class BatchForward:
             self._states.select(unfinished)
             self._live = [self._live[row] for row in unfinished]
         hidden, chosen = self._run(np.c_[tokens], np.c_[positions], self._cache.decode, self._states.decode)
-        for row, own in zip(self._live, chosen, strict=True):
-            self._routes[row].append(own[None])
+        if self._routers:
+            for row, own in zip(self._live, chosen, strict=True):
+                self._routes[row].append(own[None])
         logits: Tensor = self._model.lm_head(hidden[:, 0])
         return logits
 
@@ -79,13 +80,18 @@ class BatchForward:
         """Return the experts of every token that a row has run, if they are recorded."""
         return np.concatenate(self._routes[row]) if self._routers else None
 
-    def _run(self, tokens: Any, positions: Any, attend: Any, attend_linearly: Any) -> tuple[Tensor, Ints]:
+    def _run(self, tokens: Any, positions: Any, attend: Any, linear_attention: Any) -> tuple[Tensor, Ints]:
         """Return the last hidden states, and the recorded routers' choices as [tokens, layers, experts per token]."""
         model, chosen = self._model, list[Tensor]()
         ids, position_ids = (torch.tensor(np.array(x), device=model.device).long() for x in (tokens, positions))
-        hooks = [router.register_forward_hook(lambda *call: chosen.append(call[-1][-1])) for router in self._routers]
+
+        def record(_router: Any, _inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
+            _logits, _weights, experts = output
+            chosen.append(experts)
+
+        hooks = [router.register_forward_hook(record) for router in self._routers]
         try:
-            options = {"use_cache": False, "attend": attend, "attend_linearly": attend_linearly}
+            options = {"use_cache": False, "attend": attend, "linear_attention": linear_attention}
             hidden = model.model(ids, position_ids=position_ids, **options).last_hidden_state
         finally:
             for hook in hooks:

@@ -45,7 +45,7 @@ class LinearStates:
 
 def forward(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
     """Take the place of the `forward` of transformers' module, whose cache cannot pack prompts or drop rows."""
-    output: Tensor = options["attend_linearly"](module, hidden_states)
+    output: Tensor = options["linear_attention"](module, hidden_states)
     return output
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import RunError, ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
-from megarl.core.routes import are_valid_routes, compact_routes
+from megarl.core.routes import checked_routes
 from megarl.engines.interface import EngineSettings, stop_window
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.client import ServerClient
 
-_NOT_WEIGHTS = ["rotary_emb.axis_map"]  # SGLang's checker takes this table, which follows from the config, for one.
+# SGLang's weights checker would scramble this buffer of M-RoPE, which no weight sync restores.
+_NOT_WEIGHTS = ["rotary_emb.axis_map"]
 
 
 class SglangEngine:
@@ -156,9 +157,9 @@ class SglangEngine:
         shape, count = (tokens, len(model.layers), model.experts.per_token), model.experts.count
         sent = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), np.int32)
         if sent.size == math.prod(shape):
-            routes = sent.reshape(shape)[:, model.expert_layers]
-            if are_valid_routes(routes, count):
-                return compact_routes(routes, count)
+            routes = checked_routes(sent.reshape(shape)[:, model.expert_layers], count)
+            if routes is not None:
+                return routes
         raise self.server.process.error(
             "did not report the experts that it chose, as some of its MoE kernels cannot. Set "
             "rollout.server_args.moe_runner_backend=triton, or train.routing_replay=false"

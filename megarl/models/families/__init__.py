@@ -25,14 +25,15 @@ FAMILIES = (
     "qwen3_5_moe",
     "qwen3_moe",
 )
-# Other values of `model_type` that a family's file reads. Those of the first kind come with Python files of their own.
-_COPIES = {"kimi_k2": "deepseek_v3"}
-_ALIASES = _COPIES | {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+# These need `trust_remote_code`, though transformers and SGLang have the same model under the other name.
+_REMOTE_CODE_TYPES = {"kimi_k2": "deepseek_v3"}
+# Every other value of `model_type` that a family's file reads.
+_ALIASES = _REMOTE_CODE_TYPES | {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 def known_model_type(fields: dict[str, Any]) -> str:
     """Return the `model_type` under which transformers and SGLang have code for the model of a config.json."""
-    return _COPIES.get(model_type := str(fields["model_type"]), model_type)
+    return _REMOTE_CODE_TYPES.get(model_type := str(fields["model_type"]), model_type)
 
 
 def read_architecture(fields: dict[str, Any], place: str) -> Architecture:

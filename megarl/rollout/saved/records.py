@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from megarl.core.errors import UserError
 from megarl.core.records import Floats, Group, Ints, Row, Score
-from megarl.core.routes import are_valid_routes, compact_routes
+from megarl.core.routes import checked_routes
 from megarl.models.architecture import Architecture
 
 FORMAT_VERSION = 3  # The newest that can be read.
@@ -167,17 +167,14 @@ class _Record:
         shape = tokens, len(model.expert_layers), model.experts.per_token
         if routes is not None and not routes.size and not tokens:  # An empty list has no shape.
             routes = np.zeros(shape, int)
-        if (
-            routes is None
-            or routes.dtype.kind not in "iu"
-            or routes.shape != shape
-            or not are_valid_routes(routes, count)
-        ):
+        if routes is not None:
+            routes = checked_routes(routes, count) if routes.dtype.kind in "iu" and routes.shape == shape else None
+        if routes is None:
             raise UserError(
                 f"{self.place}: `routes` must have the shape {list(shape)}: for each token but the last, and each "
                 f"layer with experts, different whole numbers below {count}. Is it another model's?"
             )
-        return compact_routes(routes, count)
+        return routes
 
     def _field(self, name: str, saved: Any, tokens: int) -> NDArray[Any]:
         array = _array(saved)
