@@ -9,18 +9,22 @@ from typing import TYPE_CHECKING, Any
 from megarl.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from megarl.algorithms.advantages.interface import EpisodeInfo
     from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
+    from megarl.api.calls import TrainingResult, evaluate, train
     from megarl.config.load import load_config
     from megarl.config.methods import Needs
+    from megarl.config.plugin_settings import declare_settings
     from megarl.config.schema import AlgorithmConfig
-    from megarl.core.errors import ServiceError, ToolError, UserError
+    from megarl.core.errors import RunError, ServiceError, ToolError, UserError
     from megarl.core.records import Episode, Group, Row, Score, Task
     from megarl.envs.dialogue import Chat, Dialogue
     from megarl.envs.environment import Environment, Sampler
 
 __all__ = [
-    "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "Group", "LossInputs", "Needs", "Objective",
-    "Row", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError", "UserError", "load_config",
+    "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "EpisodeInfo", "Group", "LossInputs", "Needs",
+    "Objective", "Row", "RunError", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError",
+    "TrainingResult", "UserError", "declare_settings", "evaluate", "load_config", "train",
 ]  # fmt: skip
 
 # Each name is imported on first use, from the first of these that has it. Only the last one imports torch.
@@ -30,6 +34,9 @@ _MODULES = (
     "config.methods",
     "config.schema",
     "config.load",
+    "config.plugin_settings",
+    "algorithms.advantages.interface",
+    "api.calls",
     "envs.dialogue",
     "algorithms.objectives.interface",
 )

@@ -14,6 +14,8 @@ import pytest
 
 from tests.support.tiny import write_tiny_model
 
+pytest.register_assert_rewrite("tests.support.equality")
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -39,4 +39,7 @@ def test_the_quickstart_runs_from_an_installed_package(source, tiny, tmp_path):
     megarl(
         "train", "quickstart", *settings, program=("-P", *elsewhere), environment={"PYTHONPATH": str(tmp_path / "site")}
     )
+    shipped = tmp_path / "site/megarl/shipped"
+    for name in ("../py.typed", "examples/slurm/ray.sbatch", "examples/slurm/common.sh", "examples/tool_plugin.py"):
+        assert (shipped / name).is_file(), name
     assert f"{tmp_path}/site/megarl/shipped/examples" in (tmp_path / "runs/quickstart/report.html").read_text()

@@ -4,9 +4,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from megarl.algorithms.advantages.group_relative import Estimator
+from megarl.algorithms.advantages.interface import Estimator
 from megarl.algorithms.objectives.interface import Objective
 from megarl.config.methods import ADVANTAGES, OBJECTIVES, Needs
+from megarl.config.plugin_settings import with_declared_defaults
 from megarl.config.schema import AlgorithmConfig
 from megarl.core.errors import UserError
 from megarl.core.plugins import load_plugin
@@ -49,7 +50,7 @@ def _make_plugin_objective(config: AlgorithmConfig) -> Objective:
     kind = load_plugin("algorithm.objective", config.objective)
     if not (isinstance(kind, type) and issubclass(kind, Objective)):
         raise UserError(f"{named} must be a subclass of megarl.Objective.")
-    objective = kind(config)
+    objective = kind(with_declared_defaults(config, kind))
     if not isinstance(objective.needs, Needs) or isinstance(objective.needs.fields, str):
         raise UserError(f'{named} must set `needs` to a megarl.Needs, such as Needs(fields=("values",)).')
     # Memory is planned before any plug-in is loaded, so only the config can add a model.

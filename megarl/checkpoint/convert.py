@@ -17,10 +17,12 @@ from megarl.checkpoint.hf_files import finish_shards, write_shards
 from megarl.checkpoint.manifest import write_manifest
 from megarl.checkpoint.megatron_writer import write_megatron
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.peft_files import write_peft
 from megarl.checkpoint.released_form import in_released_form
-from megarl.checkpoint.weights import open_reader, read_whole, to_hf
+from megarl.checkpoint.weights import open_adapter_reader, open_reader, read_whole, to_hf
 from megarl.core.errors import RunError, UserError
 from megarl.core.files import explain_write_error, publish
+from megarl.models.lora import saved_table
 from megarl.models.weight_map import Weight
 from megarl.models.weight_table import count_parameters, weight_table
 
@@ -30,13 +32,16 @@ class Conversion:
     """What to convert, and into which format."""
 
     source: ModelFolder
-    to: Literal["hf", "megatron"]
+    to: Literal["hf", "megatron", "peft"]  # The first two merge any adapters.
     dtype: str | None  # None keeps each tensor's dtype.
     shard_bytes: float  # The largest size of one output file, unless a single tensor is larger.
 
     @property
     def parameters(self) -> int:
-        return count_parameters(self.source.architecture)
+        model, adapter = self.source.architecture, self.source.adapter
+        if self.to == "peft" and adapter:
+            return sum(math.prod(weight.shape) for weight in saved_table(model, adapter.lora))
+        return count_parameters(model)
 
 
 def convert_folder(
@@ -55,7 +60,7 @@ def convert_folder(
     except OSError as error:
         raise UserError(explain_write_error(destination, error)) from error
     try:
-        _write_converted(conversion, partial, advance)
+        (_write_adapters if conversion.to == "peft" else _write_converted)(conversion, partial, advance)
         check(partial)
         publish(partial, destination)  # Renaming fails if the destination is no longer empty.
     except (OSError, RuntimeError) as error:
@@ -70,6 +75,20 @@ def as_hf(model: ModelFolder, scratch: Path) -> ModelFolder:
         return model
     convert_folder(Conversion(model, "hf", None, 1e9), scratch, advance=lambda _: None, check=lambda _: None)
     return ModelFolder(scratch.resolve(), model.architecture, is_megatron=False)
+
+
+def _write_adapters(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:
+    source = conversion.source
+    assert source.adapter
+    reader = open_adapter_reader(source.adapter, source.architecture)
+
+    def read(weight: Weight) -> Tensor:
+        advance(math.prod(weight.shape))
+        factor = read_whole(reader, weight)
+        return factor.to(getattr(torch, conversion.dtype)) if conversion.dtype else factor
+
+    write_peft(folder, source.architecture, source.adapter.lora, source.name, read)
+    source.copy_tokenizer(folder)
 
 
 def _write_converted(conversion: Conversion, folder: Path, advance: Callable[[int], None]) -> None:

@@ -58,7 +58,7 @@ def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
     Raise UserError if a tensor is missing, unexpected, stored twice or of the wrong shape.
     """
     found: dict[str, Location] = {}
-    for stored in _with_scales([stored for file in weight_files(folder) for stored in _read_header(file)]):
+    for stored in _with_scales([stored for file in weight_files(folder) for stored in read_header(file)]):
         is_carried = stored.stored_name.startswith(model.files.carried)
         if stored.dtype not in _DTYPES.values() and not (is_carried or stored.scales):
             found_as = f"{stored.stored_name} is stored as {stored.dtype}"
@@ -80,7 +80,12 @@ def locate_tensors(folder: Path, model: Architecture) -> dict[str, Location]:
     return found
 
 
-def check_tensors(folder: Path, expected: dict[str, tuple[int, ...]], stored: dict[str, tuple[int, ...]]) -> None:
+def check_tensors(
+    folder: Path,
+    expected: dict[str, tuple[int, ...]],
+    stored: dict[str, tuple[int, ...]],
+    described_by: str = "its config.json",
+) -> None:
     """Raise UserError unless the stored tensors have exactly the expected names and shapes."""
     problems = {
         "missing": [name for name in expected if name not in stored],
@@ -97,10 +102,11 @@ def check_tensors(folder: Path, expected: dict[str, tuple[int, ...]], stored: di
         if names
     ]
     if found:
-        raise UserError(f"The tensors in {folder} do not match its config.json: {', '.join(found)}.")
+        raise UserError(f"The tensors in {folder} do not match {described_by}: {', '.join(found)}.")
 
 
-def _read_header(file: Path) -> list[Location]:
+def read_header(file: Path) -> list[Location]:
+    """Return where each tensor of a safetensors file is, with its shape."""
     try:
         with safe_open(file, "numpy") as tensors:
             slices = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118

@@ -19,8 +19,8 @@ from megarl.checkpoint.hf_index import check_tensors
 from megarl.checkpoint.slices import Slice
 from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
+from megarl.models.lora import Lora, saved_table
 from megarl.models.weight_map import Weight
-from megarl.models.weight_table import weight_table
 
 type ChunksByWeight = dict[tuple[int, ...], list[ChunkStorageMetadata]]  # By the weight's `stack_index`.
 
@@ -58,10 +58,10 @@ def read_metadata(folder: Path) -> tuple[dict[str, Any], dict[MetadataIndex, Any
         raise UserError(f"{folder / '.metadata'} is refused: {error}.") from error
 
 
-def stacked_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+def stacked_shapes(model: Architecture, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     """Return the shape of each checkpoint entry, with its leading axes for stacked layers and experts."""
     # The table is in order, so the last weight under each key has the highest indices.
-    return {w.key: (*(index + 1 for index in w.stack_index), *w.shape) for w in weight_table(model)}
+    return {w.key: (*(index + 1 for index in w.stack_index), *w.shape) for w in saved_table(model, lora)}
 
 
 def chunks_by_weight(entry: TensorStorageMetadata, stacked_axes: int) -> ChunksByWeight:
@@ -75,7 +75,8 @@ def chunks_by_weight(entry: TensorStorageMetadata, stacked_axes: int) -> ChunksB
 class MegatronReader:
     """Reads slices of weights and optimizer state from a checkpoint saved with any layout. See `weights.Reader`."""
 
-    def __init__(self, folder: Path, model: Architecture) -> None:
+    def __init__(self, folder: Path, model: Architecture, lora: Lora | None = None) -> None:
+        """With `lora`, the checkpoint holds those adapters in place of the weights."""
         self._folder = folder
         self._entries, self._storage = read_metadata(folder)
         self._chunks: dict[str, ChunksByWeight] = {}
@@ -84,10 +85,10 @@ class MegatronReader:
             for key, entry in self._entries.items()
             if isinstance(entry, TensorStorageMetadata) and not key.startswith("optimizer.")
         }
-        for weight in weight_table(model):
+        for weight in saved_table(model, lora):
             if weight.split == "vocabulary" and stored.get(weight.key, (0,))[0] > model.vocabulary:
                 stored[weight.key] = (model.vocabulary, *stored[weight.key][1:])  # Padded for some TP size.
-        check_tensors(folder, stacked_shapes(model), stored)
+        check_tensors(folder, stacked_shapes(model, lora), stored)
 
     def check_runs_no_code(self) -> None:
         """Raise UserError if loading the folder could run code.

@@ -6,9 +6,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from megarl.checkpoint.adapter_folder import AdapterFolder
 from megarl.checkpoint.hf_files import HfReader
 from megarl.checkpoint.megatron_files import MegatronReader
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.peft_files import PeftReader
+from megarl.models.architecture import Architecture
+from megarl.models.lora import adapter_table
+from megarl.models.low_rank import LowRankUpdate
 from megarl.models.weight_map import Weight
 
 
@@ -23,8 +28,31 @@ class Reader(Protocol):
 
 
 def open_reader(folder: ModelFolder) -> Reader:
-    """Return the reader for the folder's format."""
-    return (MegatronReader if folder.is_megatron else HfReader)(folder.path, folder.architecture)
+    """Return the reader for the folder's format. It merges any adapters into the weights that it reads."""
+    reader: Reader = (MegatronReader if folder.is_megatron else HfReader)(folder.path, folder.architecture)
+    return _MergingReader(reader, folder.adapter, folder.architecture) if folder.adapter else reader
+
+
+def open_adapter_reader(adapter: AdapterFolder, model: Architecture) -> Reader:
+    """Return the reader of the entries of the adapter table."""
+    return (MegatronReader if adapter.is_megatron else PeftReader)(adapter.path, model, adapter.lora)
+
+
+class _MergingReader:
+    def __init__(self, base: Reader, adapter: AdapterFolder, model: Architecture) -> None:
+        self._base, self._factors = base, open_adapter_reader(adapter, model)
+        self._table, self._scale = adapter_table(model, adapter.lora), adapter.lora.scale
+
+    def dtype(self, weight: Weight) -> torch.dtype:
+        return self._base.dtype(weight)
+
+    def read(self, weight: Weight, part: range) -> Tensor:
+        tensor = self._base.read(weight, part)
+        if not (adapters := self._table.get(weight)):
+            return tensor
+        every_a = [read_whole(self._factors, adapter.a) for adapter in adapters]
+        every_b = [read_whole(self._factors, adapter.b) for adapter in adapters]
+        return LowRankUpdate(weight, adapters, self._scale, [part], tensor.device).merged(tensor, every_a, every_b)
 
 
 def read_whole(reader: Reader, weight: Weight) -> Tensor:

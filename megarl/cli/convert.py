@@ -16,12 +16,15 @@ _TOLERANCE = 1e-3  # Relative to the largest logit. Rounding gives about 1e-5, a
 
 def convert(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A Hugging Face model name or folder, or a Megatron checkpoint.")
+        str, typer.Argument(metavar="SRC", help="A Hugging Face name or folder, a checkpoint, or an adapter.")
     ],
     destination: Annotated[
         Path, typer.Argument(metavar="DST", help="The folder to write, which must be new or empty.")
     ],
-    to: Annotated[Literal["hf", "megatron"], typer.Option(help="The format to write.")],
+    to: Annotated[
+        Literal["hf", "megatron", "peft"],
+        typer.Option(help="The format to write. hf and megatron merge any adapters, and peft writes them alone."),
+    ],
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
         typer.Option(help="The dtype of the written weights. Default: the source's."),
@@ -33,13 +36,17 @@ def convert(
         bool, typer.Option("--verify", help="Check that both formats give the same logits. Loads the model in float32.")
     ] = False,
 ) -> None:
-    """Convert a model between Hugging Face and Megatron format.
+    """Convert a model between Hugging Face and Megatron format, or merge or export adapters.
 
     It runs in one process, and needs no GPU.
     """
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"DST: {destination} already exists and is not an empty folder. Choose another folder.")
     folder = open_model(source, "SRC")
+    if to == "peft" and not folder.adapter:
+        raise UserError(f"--to peft needs adapters, and {source} has none. Give it a checkpoint of a LoRA run.")
+    if verify and folder.adapter:
+        raise UserError("--verify compares two formats of whole weights, and SRC holds adapters. Leave it out.")
     if verify and folder.is_megatron == (to == "megatron"):
         raise UserError(f"--verify compares the two formats, and {source} is already in {to} format.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished folder is removed.

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from megarl import __version__
 from megarl.config.schema import Config
 from megarl.core.errors import RunError, UserError
+from megarl.core.version import __version__
 from megarl.launch.devices import describe_machine, installed_version
 from megarl.launch.machine_checks.checks import CHECKS
 from megarl.launch.machine_checks.findings import RunNeeds

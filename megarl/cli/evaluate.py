@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from megarl.config.load import load_evaluation_config
+from megarl.config.schema import Config
 from megarl.core.printable import printable
 from megarl.core.system.limits import raise_open_file_limit
 from megarl.launch.machine_checks.checks import check_local_machine
@@ -26,10 +27,19 @@ def evaluate(
 ) -> None:
     """Score a model on held-out data.
 
-    model.path is a Hugging Face model or a checkpoint, and data.eval is the data. The results and the responses are
-    stored in a new folder under run.dir.
+    model.path is a Hugging Face model, a checkpoint or an adapter, and data.eval is the data. The results and the
+    responses are stored in a new folder under run.dir.
     """
-    config = load_evaluation_config(conf, overrides or [])
+    results = run_evaluation(load_evaluation_config(conf, overrides or []))
+    if as_json:
+        print(json.dumps(results))
+    else:
+        _print_table(results["benchmarks"])
+        print(f"the results and responses are in {results['folder']}")
+
+
+def run_evaluation(config: Config) -> dict[str, Any]:
+    """Run an evaluation, print its warnings, and return its results."""
     raise_open_file_limit()
     check_local_machine(config, trains=False)
     from megarl.evaluation.run import evaluate
@@ -37,11 +47,7 @@ def evaluate(
     results = evaluate(config)
     for warning in results["warnings"]:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    if as_json:
-        print(json.dumps(results))
-    else:
-        _print_table(results["benchmarks"])
-        print(f"the results and responses are in {results['folder']}")
+    return results
 
 
 def _print_table(benchmarks: dict[str, Any]) -> None:

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from megarl import __version__
 from megarl.cli.convert import convert
 from megarl.cli.data import data
 from megarl.cli.doctor import doctor
@@ -25,6 +24,7 @@ from megarl.cli.report import report
 from megarl.cli.train import train
 from megarl.core.errors import MegarlError, Preempted, UserError
 from megarl.core.printable import printable
+from megarl.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from megarl.config.load import load_config
+from megarl.config.load import check_training_data, load_config
+from megarl.config.schema import Config
 from megarl.config.show import to_yaml
 from megarl.core.errors import MegarlError, Preempted, RunError
 from megarl.core.printable import printable
@@ -41,14 +42,19 @@ def train(
     If run.dir has a checkpoint, the run resumes from it. Ray starts the ranks. To have torchrun start them, use
     `torchrun ... -m megarl train`.
     """
-    is_torchrun = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     config = load_config(conf, overrides or [])
-    if dry_run:
-        if not is_torchrun or os.environ["RANK"] == "0":
-            print(to_yaml(config), end="")
-        return
+    check_training_data(config)
+    if not dry_run:
+        run_training(config)
+    elif not _is_torchrun() or os.environ["RANK"] == "0":
+        print(to_yaml(config), end="")
+
+
+def run_training(config: Config) -> None:
+    """Train under the launcher that started this process, which the run takes over."""
+    is_torchrun = _is_torchrun()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     notices = prepare_process(config)
@@ -82,3 +88,7 @@ def train(
         if stop.is_set and not isinstance(error, MegarlError):
             raise Preempted from None  # Ray wraps what a signal handler raises while it waits.
         raise
+
+
+def _is_torchrun() -> bool:
+    return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()

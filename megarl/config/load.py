@@ -20,7 +20,7 @@ from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
 from megarl.config.recipes import SHIPPED, find_config
-from megarl.config.row_sources import overrides_for_live_source, row_source
+from megarl.config.row_sources import for_evaluation, row_source
 from megarl.config.rules import check_reward_file, check_rules, check_urls
 from megarl.config.schema import Config, RewardConfig
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
@@ -45,14 +45,27 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
     config = load_any_config(Path(path), overrides)
+    if not config.data.eval:  # With held-out data alone, it is a config for `megarl.evaluate`.
+        check_training_data(config)
+    return config
+
+
+def check_training_data(config: Config) -> None:
+    """Raise UserError if the config has nothing to train on."""
     if not config.data.train and row_source(config).reads_data:
         raise UserError("data.train is required: a data file. Or set rollout.replay to saved rollouts.")
-    return config
 
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
-    config = load_any_config(path, [*overrides, "data.train=null", *overrides_for_live_source()])
+    config = _merge(path, [*overrides, "data.train=null"])
+    config.run.dir = config.run.dir or f"runs/{path.stem}"
+    return checked_for_evaluation(config)
+
+
+def checked_for_evaluation(config: Config) -> Config:
+    """Return the config that an evaluation runs with, or raise UserError."""
+    check_rules(config := for_evaluation(config))
     if not config.data.eval:
         raise UserError("data.eval is required: the benchmarks to score.")
     return config

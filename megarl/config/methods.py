@@ -107,6 +107,25 @@ OBJECTIVES = {
         "The clipped loss trains only the lowest-entropy tokens of each row.",
         preset=_DAPO | {"entropy_ratio": 0.8},
     ),
+    "gspo": ObjectiveEntry(
+        "gspo:Gspo",
+        "GSPO clips one ratio for each row, the geometric mean of its tokens' ratios.",
+        preset={"clip_low": 3e-4, "clip_high": 4e-4},
+    ),
+    "sapo": ObjectiveEntry(
+        "sapo:Sapo", "SAPO replaces the clip with a sigmoid of the ratio.", preset={}, follows_clip_schedule=False
+    ),
+    "dppo": ObjectiveEntry(
+        "dppo:Dppo",
+        "DPPO masks a token whose probability has moved too far in the direction of its advantage.",
+        preset={"aggregation": "token-mean"},
+    ),
+    "sft": ObjectiveEntry(
+        "sft:Sft",
+        "Supervised fine-tuning maximizes the likelihood of given responses, and starts no engine.",
+        preset={"advantage": "none", "aggregation": "token-mean"},
+        needs=Needs(old_logprobs=False, all_rows=True),
+    ),
 }
 
 ADVANTAGES = {
@@ -115,6 +134,13 @@ ADVANTAGES = {
         "An episode's advantage is its reward minus its group's mean, divided by the group's standard deviation.",
         compares_samples=True,
     ),
+    "rloo": AdvantageEntry(
+        "group_relative:leave_one_out",
+        "In RLOO, an episode's advantage is its reward minus the mean of the others in its group.",
+        preset={"aggregation": "seq-mean-token-sum"},
+        compares_samples=True,
+    ),
+    "none": AdvantageEntry("group_relative:zeros", "Rewards are not learned from. Only a teacher gives advantages."),
     "gae": AdvantageEntry(
         "gae:estimate",
         "Generalized advantage estimation gives each token an advantage from the values of a trained critic.",
@@ -138,6 +164,10 @@ METHODS = {
     **_methods_from("objective", OBJECTIVES),
     **_methods_from("advantage", ADVANTAGES),
     "ppo": MethodEntry("PPO trains the clipped loss on a critic's advantages.", {"algorithm": _PPO}),
+    "distill": MethodEntry(
+        "On-policy distillation moves the policy towards a teacher on the policy's own samples, with no reward.",
+        {"algorithm": {"advantage": "none", "aggregation": "token-mean"}},
+    ),
     "rise": MethodEntry(
         "RISE is PPO in which the model also learns to verify its own solutions.",
         {"algorithm": _PPO, "rollout": {"environment": "rise"}, "reward": {"name": "rise"}},

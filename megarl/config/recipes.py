@@ -5,7 +5,7 @@ from pathlib import Path
 from megarl.core.errors import UserError, missing_path, nearest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has copies of conf/ and examples/data/ inside the package. A checkout has them beside it.
+# A wheel has copies of conf/ and examples/ inside the package. A checkout has them beside it.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
 

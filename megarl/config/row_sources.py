@@ -5,10 +5,10 @@ the config. A source is implemented by the module of the same name in `megarl.ro
 module and add a line to `_SOURCES`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from megarl.config.schema import Config
+from megarl.config.schema import Config, LoraConfig
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ LIVE = RowSource("live", needs_engines=True, reads_data=True)
 # The first that the config selects is used. If it selects none, rows are sampled live.
 _SOURCES = [
     RowSource("replay", setting="rollout.replay"),
+    RowSource("supervised", setting="algorithm.objective", value="sft", reads_data=True),
 ]
 
 
@@ -47,9 +48,13 @@ def needs_engines(config: Config) -> bool:
 def describe_source(config: Config) -> str:
     """Name a source other than the live one for a message, as in "replay of runs/a/rollouts"."""
     source = row_source(config)
-    return source.name if source.value else f"{source.name} of {attrgetter(source.setting)(config)}"
+    return f"{source.name} data" if source.value else f"{source.name} of {attrgetter(source.setting)(config)}"
 
 
-def overrides_for_live_source() -> list[str]:
-    """Return the overrides that unset every source's own key. An evaluation samples, whatever the run trained on."""
-    return [f"{source.setting}=null" for source in _SOURCES if source.value is None]
+def for_evaluation(config: Config) -> Config:
+    """Return a copy of a config that samples, whatever it trained on. It has neither training data nor new adapters."""
+    algorithm = config.algorithm
+    if algorithm.is_supervised:
+        algorithm = replace(algorithm, objective="clipped", advantage="group")
+    data, rollout = replace(config.data, train=None), replace(config.rollout, replay=None)
+    return replace(config, algorithm=algorithm, data=data, rollout=rollout, lora=LoraConfig())

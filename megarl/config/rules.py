@@ -4,6 +4,7 @@ import re
 from operator import attrgetter
 
 from megarl.config.environment_rules import Rule, environment_rules
+from megarl.config.method_rules import method_rules
 from megarl.config.methods import OBJECTIVES
 from megarl.config.row_sources import row_source
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
@@ -26,8 +27,12 @@ def check_urls(config: Config) -> None:
             "reward.name=judge needs JUDGE_URL or reward.judge_url. Without a judge, use f1 or exact_match."
         )
     for key in ("reward.judge_url", "tools.search_url", "tools.reader_url", "tools.summary_url"):
-        if (url := attrgetter(key)(config)) and not re.fullmatch(r"https?://[^/\s<]+(/[^\s<]*)?", url):
-            raise UserError(f"{key} must be a full URL that starts with http:// or https://.")
+        _check_url(config, key)
+
+
+def _check_url(config: Config, key: str) -> None:
+    if (url := attrgetter(key)(config)) and not re.fullmatch(r"https?://[^/\s<]+(/[^\s<]*)?", url):
+        raise UserError(f"{key} must be a full URL that starts with http:// or https://.")
 
 
 def check_reward_file(reward: RewardConfig) -> None:
@@ -53,6 +58,7 @@ def check_rules(config: Config) -> None:
             raise UserError(f"{key} must be one of {', '.join(names)}, or file.py:name. {advice}")
     if source.needs_engines:
         check_urls(config)
+    _check_url(config, "teacher.url")
     check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
     rules: list[Rule] = [
@@ -75,6 +81,7 @@ def check_rules(config: Config) -> None:
         ),
         (algorithm.acpo_min > algorithm.acpo_max, "algorithm.acpo_min must not be above algorithm.acpo_max."),
         *environment_rules(config),
+        *method_rules(config),
         (
             rollout.dynamic_rounds and source.needs_engines and (config.run.epochs or not config.run.steps),
             "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs.",
@@ -87,6 +94,10 @@ def check_rules(config: Config) -> None:
         (
             (reward.overlong_buffer or 0) > rollout.max_new_tokens,
             f"reward.overlong_buffer can be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}.",
+        ),
+        (
+            not config.run.branch_keeps_data and not config.run.branch_from,
+            "run.branch_keeps_data needs run.branch_from. Set it, or remove run.branch_keeps_data.",
         ),
         (not config.model.path, "model.path is required: a Hugging Face name or a folder."),
         (
@@ -108,7 +119,7 @@ def check_rules(config: Config) -> None:
             f"{source.setting} trains on each saved step once. Remove run.epochs.",
         ),
         (
-            not source.reads_data and data.eval,
+            not source.reads_data and data.eval and not algorithm.is_supervised,
             f"{source.setting} starts no engine, so data.eval cannot be evaluated. Set data.eval=null.",
         ),
         (

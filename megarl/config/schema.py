@@ -10,11 +10,13 @@ from megarl.config.sections.algorithm import (
     Correction,
     CriticConfig,
     KlEstimator,
+    ReferenceConfig,
     RiseConfig,
     StdKind,
+    TeacherConfig,
 )
 from megarl.config.sections.data import DataConfig
-from megarl.config.sections.model import Fp8Config, ModelConfig
+from megarl.config.sections.model import Fp8Config, LoraConfig, ModelConfig
 from megarl.config.sections.reward import RewardConfig
 from megarl.config.sections.rollout import RolloutConfig
 from megarl.config.sections.run import (
@@ -30,8 +32,8 @@ from megarl.config.sections.training import OptimConfig, ParallelConfig, TrainCo
 __all__ = [
     "PLUGIN_SETTINGS", "RESEARCH_TOOLS", "AgentConfig", "Aggregation", "AlgorithmConfig", "CheckpointConfig",
     "ClusterConfig", "Config", "Correction", "CriticConfig", "DataConfig", "EvalConfig", "Fp8Config", "KlEstimator",
-    "ModelConfig", "OptimConfig", "OptimizerFormat", "ParallelConfig", "RewardConfig", "RiseConfig", "RolloutConfig",
-    "RunConfig", "StdKind", "ToolsConfig", "TrackingConfig", "TrainConfig",
+    "LoraConfig", "ModelConfig", "OptimConfig", "OptimizerFormat", "ParallelConfig", "RewardConfig", "RiseConfig",
+    "RolloutConfig", "RunConfig", "StdKind", "TeacherConfig", "ToolsConfig", "TrackingConfig", "TrainConfig",
 ]  # fmt: skip
 
 # These settings take a built-in name, or the user's code as `file.py:name` or `package.module:name`.
@@ -65,6 +67,14 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether a training problem is of no use without a gold answer."""
+        return self.algorithm.uses_rewards and not self.reward.path
 
     @property
     def correction(self) -> Correction:
@@ -72,7 +82,8 @@ class Config:
         if self.algorithm.correction != "auto":
             return self.algorithm.correction
         differs = self.rollout.max_staleness or self.fp8.rollout or self.fp8.recipe
-        return "token_truncate" if differs and self.algorithm.old_logprobs == "trainer" else "none"
+        has_own_ratio = self.algorithm.old_logprobs == "trainer" and not self.algorithm.is_supervised
+        return "token_truncate" if differs and has_own_ratio else "none"
 
     def needs(self, objective: Needs | None = None) -> Needs:
         """Return all that the objective, the advantage estimator and the loss settings need from the trainer.
@@ -83,9 +94,9 @@ class Config:
         if objective is None:
             objective = OBJECTIVES[algorithm.objective].needs if algorithm.objective in OBJECTIVES else Needs()
         needs = objective | Needs(
-            old_logprobs=bool(algorithm.kl_reward) or self.correction != "none",
+            old_logprobs=bool(algorithm.kl_reward) or self.correction != "none" or self.teacher.is_set,
             entropy_gradient=bool(algorithm.entropy_coef),
             reference=algorithm.has_reference,
-            all_rows=bool(algorithm.entropy_coef or algorithm.kl_coef) or algorithm.has_critic,
+            all_rows=bool(algorithm.entropy_coef or algorithm.kl_coef) or algorithm.has_critic or self.teacher.is_set,
         )
         return needs | ADVANTAGES[algorithm.advantage].needs if algorithm.advantage in ADVANTAGES else needs

@@ -175,6 +175,8 @@ class RolloutIndex:
     output_length: Ints
     tree_position: Ints  # The row's place in an order that puts common prefixes side by side.
     shared: Ints  # How many leading input tokens are known to equal those of the previous row in that order.
+    tasks: tuple[str, ...] = ()  # One for each group: the name of its problem's data set.
+    terms: dict[str, Floats] = field(default_factory=dict)  # Each of `Score.extras`, or NaN for a row without it.
 
     def __len__(self) -> int:
         return len(self.group)

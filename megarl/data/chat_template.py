@@ -17,12 +17,14 @@ _REASONING_WORD = r"[\w:]*(?:think|thought|reason)\w*"
 _REASONING_TAG = re.compile(rf"</?(?P<angled>{_REASONING_WORD})>|\[/(?P<bracketed>{_REASONING_WORD})\]", re.IGNORECASE)
 
 
-def render_chat(messages: Messages, config: DataConfig, tokenizer: Any, tools: list[Any] | None = None) -> str:
-    """Return the chat as text that ends where the model's reply begins."""
+def render_chat(
+    messages: Messages, config: DataConfig, tokenizer: Any, tools: list[Any] | None = None, opens_reply: bool = True
+) -> str:
+    """Return the chat as text. With `opens_reply`, it ends where the model's reply begins."""
     if not tokenizer.chat_template:
         raise UserError("The model has no chat template. Use plain text, with data.chat and rise.chat false.")
     options = {"tools": tools or None} | ({} if config.qwen3_thinking else {"enable_thinking": False})
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_reply, **options))
 
 
 def render_sample(messages: Messages, tokenizer: Any, tools: list[Any] | None = None) -> str:

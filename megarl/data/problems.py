@@ -35,13 +35,13 @@ class ProblemFile:
 def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit: int | None = None) -> ProblemFile:
     """Read a source's first `limit` rows, or all. A row without a prompt or a needed answer is skipped."""
     read, first_error = ProblemFile(), None
-    builder = _ProblemBuilder(source.name, config)
+    builder = ProblemBuilder(source.name, config)
     needs_answer = needs_answer or bool(config.answer_key)
     for place, record in islice(read_written_records(source, builder.columns), limit):
         problem = builder.build(record, place)
         if not problem.prompt or (problem.answer is None and needs_answer):
             what, named = ("answer", config.answer_key) if problem.prompt else ("prompt", config.prompt_key)
-            first_error = first_error or _missing_field(place, record, what, named)
+            first_error = first_error or missing_field(place, record, what, named)
             read.skipped.append(f"{place} has no {what}")
         else:
             read.problems.append(problem)
@@ -53,7 +53,7 @@ def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit:
 
 def read_responses(source: Source, needs_answer: bool, ignored: list[str]) -> Iterator[tuple[Problem, str]]:
     """Yield each row's problem and its `response`. A prompt is optional: `ignored` gets why one could not be read."""
-    builder = _ProblemBuilder(source.name, DataConfig())
+    builder = ProblemBuilder(source.name, DataConfig())
     for place, record in read_written_records(source, builder.columns):
         plain = with_plain_names(record, place)
         others = {column: value for column, value in record.items() if field_name(column) != "response"}
@@ -69,7 +69,7 @@ def read_responses(source: Source, needs_answer: bool, ignored: list[str]) -> It
         yield problem, plain["response"]
 
 
-class _ProblemBuilder:
+class ProblemBuilder:
     """Makes a problem of each record, and notes the fields that nothing uses."""
 
     def __init__(self, source_name: str, config: DataConfig) -> None:
@@ -152,8 +152,8 @@ class _ProblemBuilder:
         return problem
 
 
-def _missing_field(place: str, record: dict[str, Any], what: str, named: str | None) -> UserError:
-    """Return the error for a record without `what`, which is "prompt" or "answer"."""
+def missing_field(place: str, record: dict[str, Any], what: str, named: str | None) -> UserError:
+    """Return the error for a record without `what`, which is "prompt", "answer" or "response"."""
     columns = [field_name(column) for column in record]
     if named and record and field_name(named) not in columns:
         return UserError(f"data.{what}_key: {place} has no {named!r}. Did you mean {nearest(named, columns)}?")

@@ -48,7 +48,7 @@ def field_text(placeholder: Placeholder, extra_info: dict[str, Any], place: str)
     value = ABSENT if _names_answer(placeholder, None) else lookup(extra_info, name.removeprefix("extra_info."))
     if value is not ABSENT:
         is_choices = field_name(name.rpartition(".")[2]) in CHOICE_FIELDS
-        return _choices_text(value) if is_choices else _value_text(value)
+        return _choices_text(value) if is_choices else value_text(value)
     if placeholder.may_be_text:
         return None
     raise UserError(
@@ -79,8 +79,8 @@ def _choices_text(choices: Any) -> str:
         case [*texts] if len(texts) <= len(ascii_uppercase) and not _are_lettered(texts):
             pairs = list(zip(ascii_uppercase, texts, strict=False))
         case _:
-            return _value_text(choices)
-    return "\n".join(f"{label}. {_value_text(text)}" for label, text in pairs)
+            return value_text(choices)
+    return "\n".join(f"{label}. {value_text(text)}" for label, text in pairs)
 
 
 def _are_lettered(texts: list[Any]) -> bool:
@@ -89,7 +89,8 @@ def _are_lettered(texts: list[Any]) -> bool:
     return all(re.match(rf"\(?{letter} ?[.):]", str(text), re.IGNORECASE) for letter, text in pairs)
 
 
-def _value_text(value: Any) -> str:
+def value_text(value: Any) -> str:
+    """Return a field's value as a person would write it."""
     if isinstance(value, str):
         return value
     if is_blank(value):

@@ -9,6 +9,7 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import MegarlError
 from megarl.core.records import GroupAddress, Sampling, TensorSpec
 from megarl.envs.environment import Sampler
+from megarl.models.lora import Lora
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class EngineSettings:
     ep: int = 1
     attention_dp: int = 1
     returns_routes: bool = False  # Each row has the experts that its tokens went through.
+    returns_masks: bool = False  # Each row that is sampled with a top-k has the fields of `core.sampling_masks`.
+    lora: Lora | None = None  # With this, `model` is a base, and nothing is sampled until it has been given adapters.
     addresses: tuple[str, ...] = ()  # The IP address of each of the server's nodes.
     node_rank: int = 0  # Which of those nodes these settings are for.
     # Runs the server's processes on another node until they end, and returns why they did. Cancelling it kills them.
@@ -51,7 +54,8 @@ class EngineSettings:
 class Engine(Sampler, Protocol):
     """Samples from the policy, and takes new weights from the trainer.
 
-    A weight update is `begin_update`, then `receive` or `load_handles` for each bucket, then `end_update`.
+    A weight update is `begin_update`, then `receive` or `load_handles` for each bucket, then `end_update`. With
+    LoRA, one `load_adapter` takes the buckets' place.
     """
 
     async def start(self) -> None:
@@ -80,6 +84,9 @@ class Engine(Sampler, Protocol):
 
     async def load_handles(self, handles: list[str], version: int) -> None:
         """Load weights from shared memory, given a handle to a flat buffer for each of the engine's TP ranks."""
+
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        """Replace the adapters with those that `peft_files.write_for_engine` has put into a folder."""
 
     async def end_update(self) -> None:
         """Resume generation. Requests that were in flight continue from their tokens, on the new weights."""

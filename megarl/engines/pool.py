@@ -3,6 +3,7 @@
 `megarl.rollout.engine_pool` implements it over Ray. Code that only uses a pool imports this module, without Ray.
 """
 
+from pathlib import Path
 from typing import Protocol
 
 from megarl.core.records import GroupAddress, TensorSpec
@@ -48,6 +49,9 @@ class EnginePool(Protocol):
 
         The engine loads once all its TP ranks have a handle. Wait for a call before making the next.
         """
+
+    def load_adapter(self, folder: Path, version: int) -> None:
+        """Make the engines replace their adapters with those in a folder. This is the whole of a LoRA update."""
 
     def end_update(self, version: int) -> None:
         """Resume generation, and allow the steps that need weights of `version` to be sampled."""

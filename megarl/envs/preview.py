@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from megarl.config.plugin_settings import with_declared_defaults
 from megarl.config.schema import Config
 from megarl.core.records import Ints, Problem, RewardContext
 from megarl.data.prompts import templated_prompt
@@ -50,7 +51,9 @@ async def open_dialogue(
     if builder := environment_spec(config).prompt_builder(tokenizer):
         yield builder
     elif issubclass(kind := environment_class(config.rollout.environment), Dialogue):
-        dialogue = kind(config, tokenizer, scorer, context)
+        dialogue = kind(
+            replace(config, algorithm=with_declared_defaults(config.algorithm, kind)), tokenizer, scorer, context
+        )
         try:
             yield dialogue
         finally:

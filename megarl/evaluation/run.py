@@ -5,6 +5,7 @@ import copy
 import json
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from megarl.evaluation.scores import Response, benchmark_scores
 from megarl.evaluation.voting import read_votes
 from megarl.launch.preflight import prepare_evaluation
 from megarl.launch.reservation import Reservation, reserve, running_ray
+from megarl.launch.served_base import adapter_notices, serving_base
 from megarl.planning.job import Job
 from megarl.rollout.metrics import Outcome, evaluation_metrics
 from megarl.tracking.logs import output_to
@@ -81,8 +83,11 @@ def _results(
 
 def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Group]]]:
     """Start the engines and play every held-out problem. Return the data's warnings, and each problem's groups."""
-    with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch:
-        if not job.model.is_servable:  # No trainer is there to push the weights.
+    notices = adapter_notices(job)
+    with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch, serving_base(job, notices.append):
+        if job.served_lora:
+            _write_adapter(job, Path(scratch))
+        elif not job.model.is_servable:  # No trainer is there to push the weights.
             from megarl.checkpoint.convert import as_hf
 
             job = replace(job, model=as_hf(job.model, Path(scratch) / "hf"))
@@ -92,9 +97,23 @@ def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Gr
             assert coordinator is not None
             source_info = ray_result(coordinator.open.remote())
             ray_result(coordinator.wait_for_engines.remote())
+            if job.served_lora:
+                ray_result(coordinator.begin_update.remote())
+                ray_result(coordinator.load_adapter.remote(Path(scratch).resolve(), 0))
+                ray_result(coordinator.end_update.remote(0))
             stored = ray_result(coordinator.held_out_groups.remote())
-            warnings = [notice.text for notice in source_info.notices if notice.warning]
+            warnings = [notice.text for notice in notices + source_info.notices if notice.warning]
             return warnings, [ray_result(each) for each in stored]
+
+
+def _write_adapter(job: Job, folder: Path) -> None:
+    """Write the adapters of model.path for the engines to load."""
+    from megarl.checkpoint.peft_files import write_for_engine
+    from megarl.checkpoint.weights import open_adapter_reader, read_whole
+
+    model, adapter = job.model.architecture, job.model.adapter
+    assert adapter
+    write_for_engine(folder, model, adapter.lora, partial(read_whole, open_adapter_reader(adapter, model)), job.engine)
 
 
 def responses_line(groups: list[Group]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from megarl.data.chat_template import reasoning_markers
 from megarl.data.problems import read_problems
 from megarl.data.prompts import PromptEncoder, load_prompts
 from megarl.data.reading.readers import Source, data_sources
+from megarl.data.store import ProblemStore
 from megarl.envs.preview import Preview, Prompted, open_dialogue, preview_prompts
 from megarl.rewards.scorer import Scorer, make_scorer
 from megarl.rollout.data_checks import (
@@ -28,6 +29,7 @@ from megarl.rollout.data_checks import (
     spread,
 )
 from megarl.rollout.prompt_checks import check_prompts
+from megarl.rollout.supervised_data import SupervisedData
 
 _EXAMPLES = 3
 
@@ -48,6 +50,8 @@ async def check_data(config: Config, source: Source | None, has_model: bool) -> 
 
     With `has_model`, prompts are also tokenised with the config's model.
     """
+    if config.algorithm.is_supervised:
+        return _check_demonstrations(config, source)
     scorer = make_scorer(replace(config.reward, workers=1))  # It starts when it is first used.
     try:
         if source is None:
@@ -59,6 +63,28 @@ async def check_data(config: Config, source: Source | None, has_model: bool) -> 
         return replace(report, notices=report.notices + _compare_with_config(config, source, report.problems[0]))
     finally:
         await scorer.close()
+
+
+def _check_demonstrations(config: Config, source: Source | None) -> FileReport:
+    """Tokenise supervised data as a run would. Each row stands as a problem, whose answer is what it trains on."""
+    named = {"training": [source] if source else data_sources("data.train", config.data.train)}
+    named["held-out"] = [] if source else data_sources("data.eval", config.data.eval)
+    if not any(named.values()):
+        raise UserError("The config names no data. Set data.train or data.eval, or name a file.")
+    model = open_without_weights(config.model.path, "model.path")
+    problems, token_counts, skipped, notices = ProblemStore(), [], [], []
+    for name, sources in named.items():
+        if sources:
+            data = SupervisedData(config, model, sources)
+            for row in chain.from_iterable(map(data.rows, range(len(data)))):
+                problems.append(
+                    Problem(data.tokenizer.decode(row.prompt_ids), data.tokenizer.decode(row.output_ids), name)
+                )
+                token_counts.append(len(row.prompt_ids))
+            skipped += data.read.skipped
+            notices += data.warnings(name)
+    examples = [(problem.prompt, problem.answer) for problem in problems[:_EXAMPLES]]
+    return FileReport([problems], skipped, examples, notices, token_counts)
 
 
 async def _check_alone(config: Config, source: Source, scorer: Scorer) -> FileReport:
@@ -83,8 +109,8 @@ async def _check_with_model(
     tokenizer, context = model.load_tokenizer(), model.architecture.context
     reasoning = reasoning_markers(config.reward, tokenizer)
     train, held_out = sets = [  # With no limit, so that the lengths of overlong prompts are seen.
-        load_prompts(sources, config.data, tokenizer, sys.maxsize, not config.reward.path, reasoning)
-        for sources in (train_sources, held_out_sources)
+        load_prompts(train_sources, config.data, tokenizer, sys.maxsize, config.needs_answers, reasoning),
+        load_prompts(held_out_sources, config.data, tokenizer, sys.maxsize, not config.reward.path, reasoning),
     ]
     notices = [Notice(warning, True) for warning in check_prompts(config, model, tokenizer, sets)]
 
@@ -119,7 +145,7 @@ def _compare_with_config(config: Config, source: Source, problems: Sequence[Prob
         is_held_out = any(_is_same(source, other) for other in held_out)
         notices = []
         for other in data_sources("data.train", config.data.train) if is_held_out else held_out:
-            others = read_problems(other, config.data, not config.reward.path, SCANNED_ROWS).problems
+            others = read_problems(other, config.data, config.needs_answers, SCANNED_ROWS).problems
             notices += check_overlap(config, *((others, problems) if is_held_out else (problems, others)))
     except UserError as error:
         return [Notice(f"{source.given} was not compared with the config's own data: {error}", warning=True)]

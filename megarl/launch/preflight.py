@@ -8,16 +8,18 @@ from dataclasses import replace
 from fnmatch import fnmatch
 
 from megarl.checkpoint.model_folder import ModelFolder, open_model
+from megarl.config.plugin_settings import check_declared_settings
 from megarl.config.row_sources import needs_engines, row_source
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
 from megarl.core.errors import UserError, nearest
 from megarl.core.files import fingerprint, user_path
-from megarl.core.plugins import check_location, split_reference
+from megarl.core.plugins import check_location, load_plugin, split_reference
 from megarl.data.problems import read_problems
 from megarl.data.reading.readers import data_sources
 from megarl.envs.registry import environment_spec
 from megarl.launch.devices import describe_machine, fixed_threads
+from megarl.launch.frozen_models import open_frozen_models
 from megarl.launch.server_args import check_server_args
 from megarl.launch.starting_model import open_starting_model
 from megarl.models.architecture import Architecture
@@ -27,7 +29,9 @@ from megarl.planning.fit import check_memory, check_servers
 from megarl.planning.hardware import Machine, choose_kernels
 from megarl.planning.job import Job
 from megarl.planning.layout import plan_layout
+from megarl.planning.lora import check_continues
 from megarl.planning.placement import Placement, count_ranks, place
+from megarl.planning.scoring_models import policy_layout, scoring_kernels, scoring_model_specs
 from megarl.rewards.scorer import check_reward
 from megarl.rollout.sources.choose import check_source_rows, check_source_settings, source_has_routes
 from megarl.tracking.metric_reference import METRICS
@@ -49,6 +53,7 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     _check_best_metric(config)
     check_installed(config)
     _check_plugins(config)
+    _check_plugin_settings(config)
     if needs_engines(config):
         _check_data_and_reward(config)
     inputs = _data_fingerprint(config) if row_source(config).reads_data else {}
@@ -59,8 +64,10 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
             raise UserError(f"data.max_prompt_tokens can be at most {model.context - 1} for this model.")
         if config.train.routing_replay is True and not model.experts:
             raise UserError("train.routing_replay needs a model with experts. Set it to false.")
-        layout = plan_layout(config.parallel, model, ranks or count_ranks(config, gpus), bool(gpus), config.fp8.recipe)
+        layout = policy_layout(config, model, ranks or count_ranks(config, gpus), bool(gpus))
         kernels, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, bool(ranks))
+        for spec in scoring_model_specs(config, model, layout):
+            scoring_kernels(spec, config, machine, kernels)
         check_memory(config, model, layout, machine, placement.max_ranks_per_node())
         if needs_engines(config):
             check_servers(config, model, machine)
@@ -71,8 +78,9 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
         replays = bool(model.architecture.experts) and source_has_routes(config)
         config = replace(config, train=replace(config.train, routing_replay=replays))
     job = _job(config, model, *plan_for(model.architecture), machines, inputs | fingerprints)
+    check_continues(job.lora, model.adapter)
     check_source_rows(config, model.architecture)
-    return job
+    return replace(job, frozen_models=open_frozen_models(config, model, job.layout))
 
 
 def prepare_evaluation(config: Config, machines: Sequence[Machine] | None) -> Job:
@@ -131,11 +139,20 @@ def _check_plugins(config: Config) -> None:
         check_location(key, split_reference(key, reference)[0])
 
 
+def _check_plugin_settings(config: Config) -> None:
+    """Check `algorithm.kwargs` against what the plug-ins declare. They are loaded here only if it has any."""
+    if given := config.algorithm.kwargs:
+        readers = ("algorithm.objective", "algorithm.advantage", *["rollout.environment"] * needs_engines(config))
+        references = [reference for reference in plugin_references(config) if reference[0] in readers]
+        check_declared_settings(given, [load_plugin(*reference) for reference in references])
+
+
 def _check_data_and_reward(config: Config) -> None:
     """Read the start of each data file, load the reward, and check the environment's setup."""
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
-    for source in [*train, *held_out]:
-        read_problems(source, config.data, not config.reward.path, _EARLY_PROBLEMS)
+    for sources, needs_answers in ((train, config.needs_answers), (held_out, not config.reward.path)):
+        for source in sources:
+            read_problems(source, config.data, needs_answers, _EARLY_PROBLEMS)
     if config.reward.path:
         asyncio.run(check_reward(config.reward))
     environment_spec(config).check_setup()
@@ -153,6 +170,8 @@ def _check_best_metric(config: Config) -> None:
         raise UserError(f"checkpoint.best_metric: there is no metric {name}. Did you mean {nearest(name, METRICS)}?")
     if name and name.startswith("eval/") and not config.data.eval:
         raise UserError(f"checkpoint.best_metric={name} needs held-out problems. Set data.eval.")
+    if name == "eval/loss" and config.checkpoint.best_mode == "max":
+        raise UserError("checkpoint.best_metric=eval/loss is best where it is lowest. Set checkpoint.best_mode=min.")
 
 
 def _check_engine(job: Job) -> None:
@@ -168,4 +187,4 @@ def _check_engine(job: Job) -> None:
     }
     if job.engine != "sglang" and (key := next(filter(sglang_only.get, sglang_only), None)):
         raise UserError(f"The value of {key} needs SGLang. Set rollout.engine=sglang, or change that value.")
-    check_server_args(rollout.server_args, spans_nodes=job.placement.server_nodes > 1)
+    check_server_args(rollout.server_args, job.placement.server_nodes > 1, bool(job.served_lora))

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, corrupt_file, read_manifest, verify_contents
-from megarl.checkpoint.model_folder import ModelFolder, open_model
+from megarl.checkpoint.model_folder import BASE_MODEL, ModelFolder, open_without_base
+from megarl.config.schema import Config, LoraConfig
 from megarl.config.show import differences
-from megarl.core.errors import UserError
-from megarl.core.files import by_step
-from megarl.core.records import Event, Notice
+from megarl.core.errors import UserError, missing_path
+from megarl.core.files import by_step, user_path
+from megarl.core.records import DataCursor, Event, Notice
 from megarl.planning.job import Job, Resume, RunState
+from megarl.tracking.run_folder import RunFolder
 
 _HOW_TO_FIX = "Change it back, or start a new run.dir with model.path set to the checkpoint."
+_HOW_TO_FIX_DATA = f"{_HOW_TO_FIX} To keep Adam's state, use run.branch_from with run.branch_keeps_data=false."
 _DATA_ORDER = ("run.seed", "data.shuffle", "data.drop_last")
 _RUN_KEYS = {"state", "optimizer_format", "layout", "dtype", "inputs", "config"}
 _SLOW_BYTES = 5e9  # Verifying a larger checkpoint takes long enough to be announced.
@@ -22,31 +25,52 @@ _SLOW_BYTES = 5e9  # Verifying a larger checkpoint takes long enough to be annou
 def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
     """Return the job with its newest intact checkpoint to resume from, or unchanged if the run has no checkpoint.
 
-    The caller must hold the lock on the run's folder. Nothing in the folder is changed.
+    Until it has one, it takes `run.branch_from`. The caller must hold the lock on the run's folder, in which
+    nothing is changed.
     """
-    damaged = []
-    for path in reversed(by_step(job.folder.checkpoints).values()):
+    damaged, own = [], list(by_step(job.folder.checkpoints).values())
+    keeps_data = bool(own) or job.config.run.branch_keeps_data
+    for path in reversed(own or branch_point(job.config, job.folder)):
         try:
             if (run := read_run(path)) is None:
                 raise UserError(f"{path} holds weights only, so it cannot be resumed. Use it as model.path.")
-            _refuse_changes(job, run, path)  # First, since verifying a large checkpoint takes minutes.
+            _refuse_changes(job, run, path, keeps_data)  # First, since verifying a large checkpoint takes minutes.
             folder = _open_verified(job, path, report)
         except DamagedCheckpoint as error:
+            if not own:
+                raise
             damaged.append(error)
             continue
         for skipped in damaged:
             report(Notice(f"skipping a damaged checkpoint: {skipped}", warning=True))
-        report(Notice(f"resuming from {path}"))
+        report(Notice(f"{'resuming' if own else 'branching'} from {path}"))
         for key, (old, new) in differences(run["config"], job.config).items():
             report(Notice(f"  changed {key}: {old} -> {new}"))
         if job.model.path.is_relative_to(job.folder.checkpoints.resolve()):
             text = "model.path does not hold the model that the run began with, so the checkpoint's tokenizer is used"
             report(Notice(text, warning=True))
             job = replace(job, model=folder)
-        return replace(job, resume=Resume(folder, RunState.from_json(run["state"]), run["optimizer_format"]))
+        state = RunState.from_json(run["state"])
+        state = state if keeps_data else replace(state, cursor=DataCursor())
+        return replace(job, resume=Resume(folder, state, run["optimizer_format"], is_branch=not own))
     if damaged:
         raise UserError(f"No checkpoint is intact. {damaged[0]} To start again, move {job.folder.checkpoints} away.")
     return job
+
+
+def branch_point(config: Config, folder: RunFolder) -> list[Path]:
+    """Return the checkpoint of `run.branch_from` in a list, which is empty if the run has none."""
+    if not config.run.branch_from:
+        return []
+    if not (path := user_path(config.run.branch_from)).exists():
+        raise missing_path("run.branch_from", path)
+    if path.resolve().is_relative_to(folder.path.resolve()):
+        raise UserError("run.branch_from lies in run.dir. A branch needs a new run.dir.")
+    if not (path / MANIFEST).exists():
+        inside = [*by_step(path / "checkpoints").values(), *by_step(path).values()]
+        hint = f"Did you mean {inside[-1]}?" if inside else "To start from weights alone, use model.path."
+        raise UserError(f"run.branch_from: {path} is not a checkpoint. {hint}")
+    return [path]
 
 
 def read_run(checkpoint: Path) -> dict[str, Any] | None:
@@ -71,7 +95,7 @@ def _open_verified(job: Job, path: Path, report: Callable[[Event], None]) -> Mod
         report(Notice(f"verifying {path}, {size / 1e9:.0f} GB"))
     edited = verify_contents(path)
     try:
-        folder = open_model(path.resolve(), "run.dir", verify=False)
+        folder = open_without_base(path.resolve(), "run.dir", verify=False)
     except UserError as error:
         raise DamagedCheckpoint(str(error)) from error
     if folder.architecture != job.model.architecture:
@@ -83,18 +107,24 @@ def _open_verified(job: Job, path: Path, report: Callable[[Event], None]) -> Mod
     return folder
 
 
-def _refuse_changes(job: Job, run: dict[str, Any], path: Path) -> None:
+def _refuse_changes(job: Job, run: dict[str, Any], path: Path, keeps_data: bool) -> None:
     """Raise UserError if the job differs from the checkpoint's `run` in a way that resuming cannot honour."""
     step, changed = run["state"]["step"], differences(run["config"], job.config)
     if job.config.run.steps and job.config.run.steps < step:
         raise UserError(f"run.steps={job.config.run.steps}, but {path} is already at step {step}. Raise it.")
-    for key in run["inputs"].keys() & job.inputs.keys() & {"model.path", "data.train"}:
-        if run["inputs"][key] != job.inputs[key]:
-            raise UserError(f"{key} has different contents than when {path} was saved. {_HOW_TO_FIX}")
-    for key in _DATA_ORDER:
+    lora = run["config"].get("lora", asdict(LoraConfig()))
+    if wrong := [f"lora.{key}={old or 'null'}" for key, old in lora.items() if old != getattr(job.config.lora, key)]:
+        raise UserError(f"{path} was trained with {' '.join(wrong)}. {_HOW_TO_FIX}")
+    if BASE_MODEL in run["inputs"] and run["inputs"][BASE_MODEL] != job.inputs[BASE_MODEL]:
+        raise UserError(f"{path} holds adapters for another model than model.path. Set that to their base model.")
+    fixes = {} if job.lora else {"model.path": _HOW_TO_FIX}
+    for key, fix in (fixes | ({"data.train": _HOW_TO_FIX_DATA} if keeps_data else {})).items():
+        if key in run["inputs"].keys() & job.inputs.keys() and run["inputs"][key] != job.inputs[key]:
+            raise UserError(f"{key} has different contents than when {path} was saved. {fix}")
+    for key in _DATA_ORDER if keeps_data else ():
         if key in changed:
             old, new = changed[key]
-            raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_HOW_TO_FIX}")
+            raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_HOW_TO_FIX_DATA}")
     if job.config.algorithm.has_critic and "critic" not in run["state"]["progress"]:
         raise UserError(f"algorithm.advantage=gae needs a critic, and {path} has none. {_HOW_TO_FIX}")
     if run["optimizer_format"] == "fixed_layout":

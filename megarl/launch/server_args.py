@@ -18,15 +18,16 @@ _RESERVED = (
     "admin_api_key", "dp_size", "pp_size", "enable_deterministic_inference", "json_model_override_args",
     "enable_memory_saver", "config", *_TENSOR_PARALLEL,
 )  # fmt: skip
+_LORA = ("enable_lora", "max_lora_rank", "lora_target_modules", "lora_paths", "enable_weights_cpu_backup")
 _RENDEZVOUS = ("node_rank", "dist_init_addr")  # With these, a server's nodes find each other.
 _FIXES = dict.fromkeys(_TENSOR_PARALLEL, "Set rollout.tp instead.") | {
     "dp_size": "Set rollout.servers or rollout.attention_dp instead."
 }
 
 
-def check_server_args(names: Collection[str], spans_nodes: bool = False) -> None:
+def check_server_args(names: Collection[str], spans_nodes: bool = False, has_adapters: bool = False) -> None:
     """Raise UserError for a key of `rollout.server_args` that SGLang does not know, or that megarl reserves."""
-    reserved = (*_RESERVED, *_RENDEZVOUS) if spans_nodes else _RESERVED
+    reserved = _RESERVED + _RENDEZVOUS * spans_nodes + _LORA * has_adapters
     for name in names:  # This needs no parser, so it is reported at once.
         _refuse_reserved(name, flag_name(name), reserved)
     for name in names:

@@ -8,6 +8,7 @@ from megarl.config.row_sources import describe_source, needs_engines
 from megarl.core.records import Event, Metrics, Notice, StepDone
 from megarl.core.system.stop import StopRequest
 from megarl.launch.resume import with_resume
+from megarl.launch.served_base import adapter_notices, serving_base
 from megarl.planning.job import Job
 from megarl.tracking.logs import output_to
 from megarl.tracking.symptoms import symptoms
@@ -29,9 +30,12 @@ def run_session(job: Job, stop: StopRequest, log: str) -> Iterator[tuple[Job, Ca
         reporter.report(Notice(_describe_job(job)))
         reporter.report(Notice(f"logs are in {job.folder.log(log).parent}"))
         job = with_resume(job, reporter.report)
-        with trackers(job.config, job.folder.path, job.state.step or None) as opened:
+        for notice in adapter_notices(job):
+            reporter.report(notice)
+        resumed_step = job.state.step if job.resume and not job.resume.is_branch else None
+        with trackers(job.config, job.folder.path, resumed_step) as opened, serving_base(job, reporter.report):
             reporter.trackers += opened
-            if job.resume:
+            if resumed_step:
                 reporter.history += [line for line in job.folder.metrics.read() if line["step"] <= job.state.step]
             yield job, reporter.report
             if job.config.run.report:
@@ -74,6 +78,8 @@ class _EventReporter:
 def _describe_job(job: Job) -> str:
     """Return a run's first line of output: the method, the model, the ranks, and where its rows come from."""
     config, details = job.config, [str(job.layout), job.dtype]
+    if job.lora:
+        details.append(f"LoRA of rank {job.lora.rank}")
     if job.on_gpu:
         details.append(str(job.kernels))
     ranks = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(details)})"

@@ -27,7 +27,7 @@ class Progress:
 
     def finish_step(self, rollout: Rollout, learners: Sequence[Learner]) -> None:
         """Advance by one step, once all the updates on its rollout are done."""
-        mostly_failed = rollout.metrics["reward/failed"] > 0.5
+        mostly_failed = rollout.metrics.get("reward/failed", 0) > 0.5
         self.state = RunState(
             step=self.step + 1,
             progress={learner.name: learner.progress for learner in learners},

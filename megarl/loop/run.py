@@ -60,4 +60,5 @@ def run_training(
     )
     with finish_write_on_error(checkpoints), checkpoint_on_error(progress, update_guard, checkpoints):
         loop.run()
-    report(Notice(f"the trained model is in {job.folder.hf}"))
+    adapters = f", and its adapters alone are in {job.folder.adapter}" if job.lora else ""
+    report(Notice(f"the trained model is in {job.folder.hf}{adapters}"))

@@ -22,7 +22,9 @@ class RunLog:
         """Log a step's training metrics and timings, together with those of its rollout and its throughput."""
         progress, index = self._progress, rollout.index
         line = rollout.metrics | metrics
-        line |= {"rollout/rows": len(index), "reward/constant_groups": constant_groups(index)}
+        line["rollout/rows"] = len(index)
+        if self._job.config.algorithm.uses_rewards:
+            line["reward/constant_groups"] = constant_groups(index)
         line |= efficiency(self._job, index, line)
         run_on_rank_zero(lambda: self._file.append(progress.step, line))
         progress.report(StepDone(progress.step, progress.total_steps, line))
@@ -37,7 +39,7 @@ class RunLog:
 
     def has_evaluation(self, step: int) -> bool:
         """Return whether metrics.jsonl already holds an evaluation of this step."""
-        return "eval/accuracy" in run_on_rank_zero(lambda: self._file.line(step))
+        return bool(run_on_rank_zero(lambda: self._file.line(step)).keys() & {"eval/accuracy", "eval/loss"})
 
     def evaluation(self, evaluation: Evaluation) -> None:
         """Add an evaluation to the step's line, or raise if it has no scores."""

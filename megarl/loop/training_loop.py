@@ -4,7 +4,7 @@ Every rank runs it, for every algorithm and launcher. Stop requests, lost server
 by the wrappers that `run.py` puts around it and around its parts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -85,7 +85,12 @@ class TrainingLoop:
 
     def _evaluate(self) -> None:
         self.progress.enter("evaluate")
-        self.log.evaluation(self.rollouts.evaluate(self.progress.step))
+        evaluation = self.rollouts.evaluate(self.progress.step)
+        if evaluation.rows:
+            evaluation = replace(
+                evaluation, metrics={"eval/loss": self.trainer.negative_log_likelihood(evaluation.rows)}
+            )
+        self.log.evaluation(evaluation)
 
     def _save(self) -> None:
         self.progress.enter("save")

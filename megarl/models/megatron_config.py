@@ -44,7 +44,7 @@ def transformer_config(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
         context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
+        expert_model_parallel_size=layout.ep if model.experts else 1,
         sequence_parallel=layout.sequence_parallel,
         params_dtype=dtype,
         pipeline_dtype=dtype,

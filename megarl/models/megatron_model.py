@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
@@ -13,11 +13,13 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
+from megarl.models.adapters import WeightAdapters, hook_adapters
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.interface import FUSED_NORM_KEYS
 from megarl.models.kernels import Kernels
 from megarl.models.layers import decoder_spec
 from megarl.models.layout import Layout
+from megarl.models.lora import Lora, adapter_table
 from megarl.models.megatron_config import transformer_config
 from megarl.models.weight_map import Weight
 from megarl.models.weight_table import EMBEDDING, HEAD, weight_table
@@ -37,14 +39,39 @@ class Model:
     chunks: list[GPTModel]  # One for each virtual pipeline stage.
     device: torch.device
     kernels: Kernels
+    lora: Lora | None = None
+    adapters: dict[Weight, WeightAdapters] = field(default_factory=dict)  # By the weight that they change.
 
     @property
     def config(self) -> TransformerConfig:
         return self.chunks[0].config
 
     def parameters(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
-        """Yield the trained ones of `weights`."""
-        return ((weight, tensor) for weight, tensor in self.weights() if isinstance(tensor, torch.nn.Parameter))
+        """Yield what is trained: the adapters, and those of `weights` that are not frozen."""
+        for adapters in self.adapters.values():
+            yield from adapters.weights()
+        for weight, tensor in self.weights():
+            if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+                yield weight, tensor
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return all the parameters, trained or frozen, as offloading moves them."""
+        return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    def merged(self, weight: Weight, shard: torch.Tensor) -> torch.Tensor:
+        """Return this rank's shard of a weight or, if that has adapters, a copy with them added."""
+        return self.adapters[weight].merged(shard.data) if weight in self.adapters else shard.data
+
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        """Make the model its base model within the block."""
+        try:
+            for adapters in self.adapters.values():
+                adapters.is_on = False
+            yield
+        finally:
+            for adapters in self.adapters.values():
+                adapters.is_on = True
 
     def weights(self) -> Iterator[tuple[Weight, torch.Tensor]]:
         """Yield this rank's parameters and frozen buffers with their entries in the weight table, in its order.
@@ -57,6 +84,7 @@ class Model:
             (self._table_key(chunk, name), parameter)
             for chunk in self.chunks
             for name, parameter in chunk.named_parameters()
+            if not name.startswith("adapters.")
         ]
         buffers = ((self._table_key(chunk, name), b) for chunk in self.chunks for name, b in chunk.named_buffers())
         local += (item for item in buffers if item[0] in table)
@@ -119,3 +147,25 @@ def build_model(
     if architecture.value_head and chunks[-1].post_process:
         chunks[-1].output_layer = torch.nn.Linear(architecture.hidden, 1, bias=False, device=device, dtype=dtype)
     return Model(architecture, layout, chunks, device, kernels)
+
+
+def with_adapters(model: Model, lora: Lora) -> Model:
+    """Freeze the model but for any value head, and return it with adapters, whose factors are all 0."""
+    table, local = adapter_table(model.architecture, lora), list(model.weights())
+    for weight, shard in local:
+        shard.requires_grad_(model.architecture.value_head and weight.name == HEAD)
+    adapters = {
+        shard: WeightAdapters(weight, shard, table[weight], lora.scale, model.layout.sequence_parallel)
+        for weight, shard in local
+        if weight in table
+    }
+    for chunk in model.chunks:
+        by_layer = {part: [adapters[p] for p in part.parameters(False) if p in adapters] for part in chunk.modules()}
+        chunk.adapters = torch.nn.ModuleList(each for own in by_layer.values() for each in own)
+        for layer, own in by_layer.items():
+            if own:
+                hook_adapters(layer, own)
+        if chunk.pre_process and model.config.recompute_granularity:
+            # A recomputed layer has a backward pass only if its input needs a gradient.
+            chunk.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+    return replace(model, lora=lora, adapters={each.base: each for each in adapters.values()})

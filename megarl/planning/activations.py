@@ -144,7 +144,8 @@ class _MicroBatchMemory:
         self._predictions = min(batch.predictions, work.tokens)
         self._loss_slots = batch.rows * largest.response
         self._vocabulary = math.ceil(model.vocabulary / layout.tp)
-        self._embedding = self._vocabulary * model.hidden * value_bytes
+        # The size of the embedding's gradient, and of the output layer's. LoRA freezes both.
+        self._embedding = 0 if config.lora.rank else self._vocabulary * model.hidden * value_bytes
 
     def gather_buffer(self) -> float:
         """Count Megatron's all-gather buffer for sequence parallelism."""

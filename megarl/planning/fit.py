@@ -7,6 +7,7 @@ from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
 from megarl.planning.fp8 import check_fp8_rollout
 from megarl.planning.hardware import Machine, weight_dtype
+from megarl.planning.lora import plan_lora
 from megarl.planning.memory import GIB, host_bytes, state_bytes
 from megarl.planning.server_layout import check_server_layout, named_flags, server_layout
 from megarl.planning.server_weights import server_weight_bytes
@@ -44,8 +45,8 @@ def check_server_split(config: Config, model: Architecture, machine: Machine) ->
 
 def check_memory(config: Config, model: Architecture, layout: Layout, machine: Machine, ranks_on_node: int) -> None:
     """Raise UserError if the trainer's state, even without activations, exceeds a GPU's or a node's memory."""
-    dtype = weight_dtype(config, bool(machine.gpus))
-    needed = max(sum(state_bytes(model, layout, dtype, stage).values()) for stage in range(layout.pp))
+    dtype, lora = weight_dtype(config, bool(machine.gpus)), plan_lora(config, model)
+    needed = max(sum(state_bytes(model, layout, dtype, stage, lora).values()) for stage in range(layout.pp))
     if machine.gpus and needed > machine.gpu_bytes:
         raise UserError(
             f"At {layout}, weights, gradients and the optimizer take {needed / GIB:.0f} GiB of a GPU that has "

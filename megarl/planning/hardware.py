@@ -64,7 +64,8 @@ def offloads_whole_state(config: Config, is_shared: bool) -> bool:
 def wants_rollback_copy(config: Config, is_shared: bool) -> bool:
     """Return whether rolling back an unfinished step needs an extra host copy of the weights and optimizer state."""
     algorithm = config.algorithm
-    has_several_updates = bool(config.train.minibatch_rows) or algorithm.has_critic or algorithm.may_pass_twice
+    passes_twice = algorithm.may_pass_twice or config.train.passes > 1
+    has_several_updates = bool(config.train.minibatch_rows) or algorithm.has_critic or passes_twice
     return bool(config.checkpoint.rollback) and has_several_updates and not offloads_whole_state(config, is_shared)
 
 
@@ -97,7 +98,7 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
         flash_attention_4=uses_varlen and has_hopper and attention != "fa2",
         fla=bool(model.linear_attention) and _uses_fla(config, machine, is_bf16),
         gpu_fusions=on_gpu,
-        fused_accumulation=uses_te or (on_gpu and machine.has_apex),
+        fused_accumulation=(uses_te or (on_gpu and machine.has_apex)) and not config.lora.rank,
         fp8_recipe=fp8.recipe,
         # Delayed scales come from earlier micro-batches, and RL's gradients vary too widely for E4M3's range.
         fp8_format=("hybrid" if fp8.recipe == "delayed" else "e4m3") if fp8.format == "auto" else fp8.format,

@@ -11,7 +11,9 @@ from megarl.core.files import user_path
 from megarl.core.records import DataCursor
 from megarl.models.kernels import Kernels
 from megarl.models.layout import Layout
+from megarl.models.lora import Lora
 from megarl.planning.hardware import Machine, server_concurrency, weight_dtype
+from megarl.planning.lora import plan_lora, why_merged
 from megarl.planning.placement import Placement
 from megarl.tracking.run_folder import RunFolder
 
@@ -56,6 +58,7 @@ class Resume:
     folder: ModelFolder
     state: RunState
     optimizer_format: str
+    is_branch: bool = False  # It belongs to another run, which `run.branch_from` names.
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,33 @@ class Job:
     inputs: dict[str, str]  # Fingerprints of the model and the data, by config key.
     fixed_threads: int | None  # CPU threads for each process, if the user has set a number.
     resume: Resume | None = None
+    frozen_models: dict[str, ModelFolder] = field(default_factory=dict)  # `teacher.path` and `reference.path`.
+
+    @property
+    def lora(self) -> Lora | None:
+        """The adapters that are trained or, in an evaluation, those of model.path."""
+        if not self.placement.ranks:
+            return self.model.adapter.lora if self.model.adapter else None
+        return plan_lora(self.config, self.model.architecture)
+
+    @property
+    def why_merged(self) -> str:
+        """Why the engines get the adapters merged into the weights, or "" if they do not."""
+        if not (self.placement.servers and (lora := self.lora)):
+            return ""
+        return why_merged(self.config, self.model.architecture, lora, self.engine)
+
+    @property
+    def served_lora(self) -> Lora | None:
+        """The adapters that the engines hold beside their base model, or None if they hold whole weights."""
+        return self.lora if self.placement.servers and not self.why_merged else None
+
+    @property
+    def served_base(self) -> ModelFolder:
+        """The base model as engines that hold adapters load it. `launch.served_base` makes any copy."""
+        if (base := self.model.base).is_servable:
+            return base
+        return ModelFolder(self.folder.served_base.resolve(), base.architecture, is_megatron=False)
 
     @property
     def folder(self) -> RunFolder:

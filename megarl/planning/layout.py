@@ -10,18 +10,24 @@ from megarl.planning.hardware import FP8_TOKEN_MULTIPLE
 
 
 def plan_layout(
-    config: ParallelConfig, model: Architecture, ranks: int | None, on_gpu: bool, fp8: str | None = None
+    config: ParallelConfig,
+    model: Architecture,
+    ranks: int | None,
+    on_gpu: bool,
+    fp8: str | None = None,
+    beside_experts: bool = False,
 ) -> Layout:
     """Return the layout that `config` asks for, or raise UserError with the valid values.
 
     `ranks` is None if the launcher will start as many as the layout needs. `fp8` is the FP8 recipe, if any.
+    `beside_experts` says that another model on the same ranks, such as a teacher, has a use for `parallel.ep`.
     """
     check_tensor_parallel("parallel.tp", config.tp, model)
     if linear := model.linear_attention:  # Its context-parallel ranks split the heads too.
         sizes = [size for size in range(1, linear.key_heads + 1) if linear.can_split(config.tp * size)]
         check_size("parallel.cp", config.cp, f"cannot split {linear} further at parallel.tp={config.tp}", sizes)
     stage_layers = _stage_layers(config, len(model.layers))
-    if config.ep > 1 and not model.experts:
+    if config.ep > 1 and not (model.experts or beside_experts):
         raise UserError(f"parallel.ep={config.ep} needs a model with experts. Set parallel.ep=1.")
     if model.experts and model.experts.count % config.ep:
         choices = [n for n in range(1, model.experts.count + 1) if model.experts.count % n == 0]

@@ -10,9 +10,11 @@ from functools import cache
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
-from megarl.models.weight_table import EMBEDDING, weight_table
+from megarl.models.lora import Lora, saved_table
+from megarl.models.weight_table import EMBEDDING
 from megarl.planning.activations import activation_bytes, padding_bytes
 from megarl.planning.hardware import wants_rollback_copy, weight_dtype
+from megarl.planning.lora import plan_lora
 from megarl.planning.placement import Placement
 from megarl.planning.push_buffers import buffer_bytes, largest_weights
 from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
@@ -23,9 +25,12 @@ Bytes = dict[str, int]  # Sizes by the name of the part, as `megarl plan` prints
 _UNEVEN_ROUTING = 1.5  # The assumed tokens of the busiest rank's experts, divided by an even share.
 
 
-def rank_parameters(model: Architecture, layout: Layout, stage: int) -> tuple[int, int]:
-    """Return the number of parameters on one rank: those outside the experts, and those of its experts."""
-    counts, chunks = _parameter_counts(model, layout.tp), layout.chunk_layers(stage)
+def rank_parameters(model: Architecture, layout: Layout, stage: int, lora: Lora | None = None) -> tuple[int, int]:
+    """Return the number of parameters on one rank: those outside the experts, and those of its experts.
+
+    With `lora`, only those that are trained count.
+    """
+    counts, chunks = _parameter_counts(model, layout.tp, lora), layout.chunk_layers(stage)
     is_last = stage == layout.pp - 1
     has_embedding = stage == 0 or (is_last and model.tied)
     dense = sum(sum(counts.dense[chunk]) for chunk in chunks)
@@ -33,16 +38,17 @@ def rank_parameters(model: Architecture, layout: Layout, stage: int) -> tuple[in
     return counts.embedding * has_embedding + dense + counts.output * is_last, experts // layout.ep
 
 
-def state_bytes(model: Architecture, layout: Layout, dtype: str, stage: int) -> Bytes:
+def state_bytes(model: Architecture, layout: Layout, dtype: str, stage: int, lora: Lora | None = None) -> Bytes:
     """Return the size of one trained model's weights, gradients and optimizer state on a rank.
 
     The distributed optimizer shards Adam's moments over the replicas, and in bfloat16 also the master weights.
     """
-    dense, experts = rank_parameters(model, layout, stage)
+    dense, experts = rank_parameters(model, layout, stage, lora)
+    frozen = sum(rank_parameters(model, layout, stage)) if lora else 0
     shard = dense / (layout.dp * layout.cp) + experts / (layout.ranks // layout.pp // layout.ep)
     optimizer = round(shard * (8 if dtype == "float32" else 12))
     return {
-        "weights": (dense + experts) * DTYPE_BYTES[dtype],
+        "weights": (frozen + dense + experts) * DTYPE_BYTES[dtype],
         "gradients": (dense + experts) * 4,
         "optimizer": optimizer,
     }
@@ -71,7 +77,8 @@ def host_bytes(config: Config, model: Architecture, layout: Layout, is_shared: b
         weights, optimizers = (sum(learner[part] for learner in learners) for part in ("weights", "optimizer"))
         frozen = sum(_frozen_bytes(config, spec, stage, on_gpu) for spec in frozen_on_host)
         on_host = weights * is_shared + optimizers * (is_shared or train.offload_optimizer) + frozen
-        offloaded, trained = max(offloaded, on_host), max(trained, weights + optimizers)
+        changing = sum(_trained_bytes(config, learner, on_gpu) for learner in learners)
+        offloaded, trained = max(offloaded, on_host), max(trained, changing + optimizers)
     rollback = trained * wants_rollback_copy(config, is_shared)
     resuming = 2 * max(largest_weights(model)) * DTYPE_BYTES[weight_dtype(config, on_gpu)]  # A weight and its source.
     checkpoint = checkpoint_bytes(config, model, layout, on_gpu) if config.checkpoint.background else 0
@@ -110,7 +117,7 @@ def loading_bytes(config: Config, model: Architecture, layout: Layout, stage: in
     """
     last = _learners(config, model, layout, stage)[-1]
     state = _state_between_updates(config, model, layout, stage)
-    copy = max(last["weights"] - (0 if config.train.offload_optimizer else last["optimizer"]), 0)
+    copy = max(_trained_bytes(config, last) - (0 if config.train.offload_optimizer else last["optimizer"]), 0)
     return state | {"second_copy": copy + padding_bytes(config, model, layout, stage)}
 
 
@@ -143,7 +150,13 @@ def _value_bytes(config: Config) -> int:
 def _learners(config: Config, model: Architecture, layout: Layout, stage: int, on_gpu: bool = True) -> list[Bytes]:
     """Return `state_bytes` of the policy, and of the critic if there is one."""
     models = [model, model.as_critic()] if config.algorithm.has_critic else [model]
-    return [state_bytes(each, layout, weight_dtype(config, on_gpu), stage) for each in models]
+    dtype, lora = weight_dtype(config, on_gpu), plan_lora(config, model)
+    return [state_bytes(each, layout, dtype, stage, lora) for each in models]
+
+
+def _trained_bytes(config: Config, learner: Bytes, on_gpu: bool = True) -> int:
+    """Return the size of those of a learner's weights that are trained. Each has a gradient in float32."""
+    return learner["gradients"] // 4 * DTYPE_BYTES[weight_dtype(config, on_gpu)]
 
 
 def _frozen_bytes(config: Config, spec: ScoringModelSpec, stage: int, on_gpu: bool = True) -> int:
@@ -179,9 +192,9 @@ class _ParameterCounts:
 
 
 @cache
-def _parameter_counts(model: Architecture, tp: int) -> _ParameterCounts:
+def _parameter_counts(model: Architecture, tp: int, lora: Lora | None) -> _ParameterCounts:
     counts = _ParameterCounts(0, [0] * len(model.layers), [0] * len(model.layers), 0)
-    for weight in weight_table(model):
+    for weight in saved_table(model, lora):
         size = 0 if weight.is_frozen else weight.shard_parameters(tp)
         if weight.layer is not None:
             (counts.dense if weight.expert is None else counts.experts)[weight.layer] += size

@@ -16,7 +16,6 @@ from megarl.models.weight_table import count_parameters
 from megarl.planning.batch_shapes import longest_row
 from megarl.planning.flops import GPUS
 from megarl.planning.hardware import Machine, choose_kernels
-from megarl.planning.layout import plan_layout
 from megarl.planning.memory import (
     GIB,
     Bytes,
@@ -28,7 +27,7 @@ from megarl.planning.memory import (
     uneven_routing_bytes,
 )
 from megarl.planning.placement import Placement, count_ranks, place
-from megarl.planning.scoring_models import scoring_model_specs
+from megarl.planning.scoring_models import has_frozen_experts, policy_layout, scoring_model_specs
 from megarl.planning.server_layout import divisors
 from megarl.planning.server_plan import ServerPlan, fitting_servers, plan_servers
 
@@ -122,7 +121,8 @@ class _Planner:
     def fitting_layouts(self) -> list[dict[str, int]]:
         """Return the sizes and the peak of each layout that fits, with those that communicate least first."""
         node, sizes, found = len(self.machine.gpus), divisors(self._ranks), []
-        within_node, expert_sizes = [n for n in sizes if n <= node], sizes if self.model.experts else [1]
+        within_node = [size for size in sizes if size <= node]
+        expert_sizes = sizes if self.model.experts or has_frozen_experts(self.config) else [1]
         for tp, pp, cp, ep in product(within_node, sizes, sizes, expert_sizes):
             with contextlib.suppress(UserError):
                 if self._ranks % (tp * pp * cp) == 0:
@@ -135,7 +135,7 @@ class _Planner:
     def _with(self, parallel: ParallelConfig) -> tuple[Config, Layout]:
         """Return the config with these sizes, and its layout. Raise UserError if it cannot run."""
         config = replace(self.config, parallel=parallel)
-        layout = plan_layout(parallel, self.model, self._ranks, True, config.fp8.recipe)
+        layout = policy_layout(config, self.model, self._ranks, on_gpu=True)
         choose_kernels(config, self.machine, self.model)
         return config, layout
 

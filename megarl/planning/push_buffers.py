@@ -6,7 +6,9 @@ from functools import cache
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
+from megarl.models.lora import saved_table
 from megarl.models.weight_table import count_parameters, weight_table
+from megarl.planning.lora import plan_lora, why_merged
 from megarl.planning.server_layout import keeps_experts_in_order, server_layout
 
 _EXPERT_GATHER_BYTES = 2**31
@@ -19,6 +21,10 @@ def buckets_per_gather(gathered_bytes: float, ep: int) -> int:
 
 def buffer_bytes(config: Config, model: Architecture, layout: Layout, value_bytes: int, is_shared: bool) -> int:
     """Return the most GPU memory that the buffers of a weight sync take on any rank."""
+    lora = plan_lora(config, model)
+    if lora and not why_merged(config, model, lora, "local" if config.rollout.engine == "local" else "sglang"):
+        # The adapters are gathered, and go to the host. Each dense one is on the rank already.
+        return value_bytes * sum(math.prod(weight.shape) for weight in saved_table(model, lora))
     embedding, largest = (value_bytes * count for count in largest_weights(model))
     limit, whole = config.rollout.bucket_mb * 2**20, count_parameters(model) * value_bytes
     limit /= layout.pp if is_shared else 1  # There, each stage fills a part of every bucket.
@@ -28,6 +34,8 @@ def buffer_bytes(config: Config, model: Architecture, layout: Layout, value_byte
     gathered = min(max(largest, int(gathered_limit)), whole)
     # One weight at a time is joined from its shards and split again. Quantizing it takes four float32 copies.
     converting = 2 * largest + config.fp8.rollout * 4 * 4 * largest // value_bytes
+    if lora:  # What is gathered is merged into copies, one weight at a time in float32.
+        converting += 2 * gathered + 4 * largest // value_bytes
     if is_shared:
         previous = layout.pp * bucket  # The server is still loading it.
         parts = server_layout(config).ep if keeps_experts_in_order(config) else 1

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     fused_moe_native.moe_forward_native = _own_experts
     # The routes for replay would go into memory that CUDA pins.
     ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+    if any(getattr(argument, "enable_lora", False) for argument in args):
+        _allow_adapters()
     importlib.import_module("sglang.srt.models.registry")  # It imports the model's files.
     if "sglang.srt.models.qwen3_5" in sys.modules:
         _replace_triton_kernels()
@@ -100,6 +103,24 @@ def _stub_kernels() -> None:
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("sgl_kernel", None, is_package=True))
     vars(module)["__getattr__"] = lookup
     sys.modules["sgl_kernel"] = module
+
+
+def _allow_adapters() -> None:
+    from sglang.srt.configs import update_config
+    from sglang.srt.lora import layers
+    from sglang.srt.lora.backend import torch_backend
+
+    def unpinned(make: Any) -> Any:
+        return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+    # The MLPs would be padded for compiled kernels, and the adapters would then not fit them.
+    update_config.DEFAULT_MOE_PADDING_SIZE = 1
+    # The LoRA layers pin their small index tensors, which needs a CUDA driver.
+    vars(own_torch := ModuleType("torch")).update(
+        vars(torch), tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros)
+    )
+    layers.torch = torch_backend.torch = own_torch
+    torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[assignment, method-assign, misc]
 
 
 def _replace_triton_kernels() -> None:

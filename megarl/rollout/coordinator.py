@@ -6,6 +6,7 @@ waiting ranks when a server is lost. `StepSampler` decides what is sampled.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -117,6 +118,10 @@ class Coordinator:
         # The first error is raised at once, since the other servers may wait in a broadcast until they are replaced.
         self._receiving = self._receiving or asyncio.gather(*(w.receive.remote(version) for w in self._workers))
         await self._receiving
+
+    @ray.method
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        await _wait_for_all(worker.load_adapter.remote(folder, version) for worker in self._workers)
 
     @ray.method
     async def raise_if_lost(self) -> None:

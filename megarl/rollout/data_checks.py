@@ -57,7 +57,7 @@ async def check_sample(config: Config, previews: list[Preview], scorer: Scorer) 
             "Check data.prompt_key and data.template"
         )
     if _uses_built_in_reward(config):
-        warnings += await _grade_own_answers(config, previews, scorer)
+        warnings += await _grade_own_answers(config, [p for p in previews if p.problem.answer is not None], scorer)
     return [Notice(text, warning=True) for text in warnings]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -41,8 +42,10 @@ class EngineHost:
         """Replace the engine's server if it is lost, or in any case with `even_if_alive`."""
         if even_if_alive or await self._engine.is_lost():
             self._receiver.reset()
-            # The trainer pushes the weights, and model.path may be gone by now.
-            await self._engine.restart(self._job.model.without_weights(self._job.folder.model_files))
+            job = self._job
+            # Unless it pushes adapters, the trainer pushes all the weights, and model.path may be gone by now.
+            model = job.served_base if job.served_lora else job.model.without_weights(job.folder.model_files)
+            await self._engine.restart(model)
 
     # The engine's own methods, which `Engine` and `WeightReceiver` document.
 
@@ -65,6 +68,10 @@ class EngineHost:
     @ray.method
     async def load_handle(self, tp_rank: int, handle: str, version: int) -> None:
         await self._receiver.load_handle(tp_rank, handle, version)
+
+    @ray.method
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        await self._engine.load_adapter(folder, version)
 
     @ray.method
     async def checksums(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A trainer rank's `EnginePool`. A call for all engines goes through the coordinator, and any other to the worker."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
@@ -39,6 +40,9 @@ class RayEnginePool:
 
     def load_handle(self, engine: int, tp_rank: int, handle: str, version: int) -> PendingCall:
         return _PendingRayCall(self._workers[engine].load_handle.remote(tp_rank, handle, version))
+
+    def load_adapter(self, folder: Path, version: int) -> None:
+        ray_result(self._coordinator.load_adapter.remote(folder, version))
 
     def end_update(self, version: int) -> None:
         ray_result(self._coordinator.end_update.remote(version))

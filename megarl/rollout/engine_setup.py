@@ -55,11 +55,15 @@ def engine_settings(job: Job, number: int, max_length: int, reads_text: bool) ->
         attention_dp=layout.attention_dp,
         addresses=addresses,
         returns_routes=job.config.train.routing_replay and bool(job.placement.ranks),
+        returns_masks=job.config.train.sampling_mask and bool(job.placement.ranks),
+        lora=job.served_lora,
     )
 
 
 def _served_model(job: Job, number: int) -> ModelFolder:
     """Return the job's model or, if its config would mislead an engine, a plain copy that waits for a weight sync."""
+    if job.served_lora:
+        return job.served_base
     if job.model.has_plain_config:
         return job.model
     folder = job.folder.log(f"engine-{number}").with_suffix(".model")

@@ -27,7 +27,7 @@ def check_prompts(config: Config, model: ModelFolder, tokenizer: Any, prompt_set
 def _missing_bos(config: Config, model: ModelFolder, tokenizer: Any, prompt_sets: Sequence[PromptSet]) -> str | None:
     """Warn if the tokenizer would add a BOS token that the plain prompts lack."""
     bos = bos_added_by(tokenizer)
-    if bos is None and read_tokenizer_config(model.path).get("add_bos_token"):
+    if bos is None and read_tokenizer_config(model.tokenizer_path).get("add_bos_token"):
         bos = tokenizer.bos_token_id  # DeepSeek's folders ask for it only there.
     if bos is None or config.data.add_bos or config.data.chat:
         return None

@@ -69,4 +69,5 @@ def _metadata(group: Group) -> GroupMetadata | None:
         return None
     episodes = [number for number, episode in enumerate(group.scored) for _ in episode.rows]
     rewards = [episode.score.reward or 0.0 for episode in group.scored for _ in episode.rows]
-    return describe_group(group.rows, episodes, rewards)
+    extras = [episode.score.extras for episode in group.scored for _ in episode.rows]
+    return describe_group(group.rows, episodes, rewards, group.problem.source, extras)

@@ -29,13 +29,13 @@ class TaskData:
         self._stops, reasoning = StopTokens(config, job.model, tokenizer), reasoning_markers(config.reward, tokenizer)
         self._max_prompt_tokens = limit = config.data.max_prompt_tokens or job.model.architecture.context - 1
 
-        def load(sources: list[Source]) -> PromptSet:
-            prompts = load_prompts(sources, config.data, tokenizer, limit, not config.reward.path, reasoning)
+        def load(sources: list[Source], needs_answers: bool) -> PromptSet:
+            prompts = load_prompts(sources, config.data, tokenizer, limit, needs_answers, reasoning)
             _check_vocabulary(prompts, job)
             return prompts
 
-        self.train = load(data_sources("data.train", config.data.train))
-        self.held_out = load(data_sources("data.eval", config.data.eval))
+        self.train = load(data_sources("data.train", config.data.train), config.needs_answers)
+        self.held_out = load(data_sources("data.eval", config.data.eval), not config.reward.path)
         self._evaluated = _evaluated_problems(self.held_out, config.eval.max_problems)
         self._warnings = check_prompts(config, job.model, tokenizer, [self.train, self.held_out])
         self._sampling = Sampling(

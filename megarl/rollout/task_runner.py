@@ -1,7 +1,9 @@
 """One task's environment and reward, as a worker holds them."""
 
 import asyncio
+from dataclasses import replace
 
+from megarl.config.plugin_settings import with_declared_defaults
 from megarl.core.records import Notice, Task
 from megarl.core.tracebacks import errors_attributed_to
 from megarl.envs.dialogue import Dialogue
@@ -43,6 +45,7 @@ class TaskRunner:
         config, model = self._config, self._model
         with errors_attributed_to(_SETTING):
             kind = environment_class(config.rollout.environment)
+            config = replace(config, algorithm=with_declared_defaults(config.algorithm, kind))
             self._environment = kind(config, model.load_tokenizer(), self._scorer, model.architecture.context)
         await reward_loading
         if check_environment:

@@ -33,6 +33,8 @@ SECTIONS = {
     "Learning": [
         Chart("Mean reward", ("reward/mean",)),
         Chart("Held-out accuracy", ("eval/accuracy", "eval/source/*/accuracy")),
+        Chart("Held-out loss (nats per token)", ("eval/loss",)),
+        Chart("KL divergence to the teacher (nats per token)", ("train/teacher_kl",)),
         Chart("Response length (tokens)", ("rollout/length", "eval/length")),
         Chart("Entropy (nats per token)", ("train/entropy",)),
         Chart("Fraction of tokens clipped", ("train/pg_clipfrac*", "correction/clipped")),

@@ -29,7 +29,6 @@ _RANKS = "It is a whole number, 1 or more."
 _EVERY_STEP = "It is logged at every step."
 _NOT_IN_REPLAY = "It is logged at every step, except in a replay."
 _IF_TRAINED = "It is logged at every step that trains on at least one row."
-_BUILT_IN_OBJECTIVE = "The built-in objectives log it at every step that trains on at least one row."
 _IF_IT_HAPPENS = "The built-in rewards log it only at steps where it is above 0."
 _STALE = "It is logged at every step when `rollout.max_staleness` is above 0."
 _CORRECTION = "It is logged at every step that trains on a row while `algorithm.correction` is in effect."
@@ -254,38 +253,55 @@ _POLICY = {
         "tokens of the rows that are trained on. It estimates how far the step's updates moved the policy, and can "
         "be negative.",
         _NATS,
-        _BUILT_IN_OBJECTIVE,
+        _IF_TRAINED,
     ),
     "train/approx_kl": Metric(
         "This is half the squared difference between a token's current and old log-probs, as a mean over the "
         "response tokens of the rows that are trained on. It estimates how far the step's updates moved the policy, "
         "and is never negative.",
         _NATS,
-        _BUILT_IN_OBJECTIVE,
+        _IF_TRAINED,
     ),
     "train/pg_clipfrac": Metric(
         "This is the fraction of the step's response tokens whose loss came from the clipped importance ratio. The "
         "tokens of skipped rows count as not clipped.",
         _FRACTION,
-        _BUILT_IN_OBJECTIVE,
+        _IF_TRAINED,
     ),
     "train/pg_clipfrac_lower": Metric(
         "This is the fraction of the step's response tokens that have a negative advantage and an importance ratio "
         "above `algorithm.dual_clip`. The tokens of skipped rows count as not clipped.",
         _FRACTION,
-        _BUILT_IN_OBJECTIVE,
+        _IF_TRAINED,
     ),
     "train/clip_fraction": Metric(
         "This is the fraction of response tokens whose importance ratio lies outside the clip range, whatever the "
         "sign of their advantage, in the rows that are trained on.",
         _FRACTION,
-        _BUILT_IN_OBJECTIVE,
+        _IF_TRAINED,
     ),
     "train/kl": Metric(
         "This is the KL divergence from the policy to the reference model by `algorithm.kl_estimator`, as a mean "
         "over the response tokens of the rows that are trained on.",
         _NATS,
         "It is logged at every step that trains on a row when `algorithm.kl_coef` is above 0.",
+    ),
+    "train/teacher_kl": Metric(
+        "This is a token's old log-prob minus the teacher's, as a mean over the step's response tokens. It estimates "
+        "the KL divergence from the policy to the teacher, which distillation lowers.",
+        _NATS,
+        "It is logged at every step of a run with `teacher.path` or `teacher.url`.",
+    ),
+    "train/sapo_weight": Metric(
+        "This is the factor by which SAPO's sigmoid scales a token's gradient, as a mean over the response tokens of "
+        "the rows that are trained on.",
+        "It ranges from 0 to 1, and is 1 where the policy has not moved.",
+        "SAPO logs it at every step that trains on at least one row.",
+    ),
+    "advantage/NAME": Metric(
+        "This is the number that an advantage function has given to `EpisodeInfo.log` as NAME.",
+        "It is on that function's own scale.",
+        "It is logged at every step in which the function logs NAME.",
     ),
     "train/reward_kl": Metric(
         "This is a token's old log-prob minus the reference model's, averaged within each response and then over "
@@ -521,6 +537,11 @@ _HELD_OUT = {
         "episodes are left out.",
         _FRACTION,
         _EVALUATION,
+    ),
+    "eval/loss": Metric(
+        "This is the policy's negative log-likelihood of the held-out responses, as a mean over all their tokens.",
+        _NATS,
+        "It is logged at every evaluation of `sft`, in place of the other held-out metrics.",
     ),
     "eval/reward": Metric(
         "This is the mean reward of the held-out episodes, over all sources together. Failed episodes are left out.",

@@ -20,6 +20,7 @@ from megarl.tracking.symptoms import symptoms
 
 _HEADLINES: dict[str, tuple[str, Callable[[float], str]]] = {
     "eval/accuracy": ("Held-out accuracy, first → last", "{:.1%}".format),
+    "eval/loss": ("Held-out loss, first → last", "{:.3f}".format),
     "reward/mean": ("Mean reward, first → last", format_reward),
 }
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")

@@ -18,7 +18,7 @@ _HEADER = "# megarl run folder, format version "
 FORMAT_VERSION = 1
 _UNFINISHED = (
     ".hf.partial", ".hf.old.partial", "..model-files*.partial", "checkpoints/.step-*.partial",
-    "snapshots/.step-*.partial", "rollouts/.step-*.partial", "samples/.step-*.partial",
+    "snapshots/.step-*.partial", "rollouts/.step-*.partial", "samples/.step-*.partial", ".adapter*.partial",
 )  # fmt: skip
 
 
@@ -54,6 +54,21 @@ class RunFolder:
     def hf(self) -> Path:
         """The final model, in Hugging Face format."""
         return self.path / "hf"
+
+    @property
+    def adapter(self) -> Path:
+        """A LoRA run's final adapters, as a PEFT folder."""
+        return self.path / "adapter"
+
+    @property
+    def served_adapters(self) -> Path:
+        """The folder through which a LoRA run's adapters reach the engines."""
+        return self.path / ".served" / "adapters"
+
+    @property
+    def served_base(self) -> Path:
+        """A LoRA run's base model in Hugging Face format, if the engines cannot load the original."""
+        return self.path / ".served" / "base"
 
     @property
     def hf_step(self) -> Path:
@@ -124,8 +139,8 @@ class RunFolder:
         numbered = [by_step(self.checkpoints), by_step(self.snapshots), by_step(self.samples, ".jsonl")]
         numbered += [by_step(self.rollouts, suffix) for suffix in (".jsonl", ".parquet")]
         later = [path for entries in numbered for number, path in entries.items() if number > last]
-        if self.hf.exists() and (step is None or later or later_lines):
-            later.append(self.hf)
+        if step is None or later or later_lines:
+            later += [path for path in (self.hf, self.adapter) if path.exists()]
         if not self._version():  # Files of these names that megarl did not write.
             later += [path for path in (config, self.path / "metrics.jsonl") if path.exists()]
         aside = None

@@ -15,6 +15,7 @@ _STEP_FORMATS = {
     "critique/accuracy": "critique accuracy {:.0%}",
     "agent/turns": "turns {:.1f}",
     "agent/valid_call_rate": "valid calls {:.0%}",
+    "train/teacher_kl": "teacher KL {:.3f}",
     "rollout/length": "length {:.0f}",
     "train/entropy": "entropy {:.2f}",
     "train/grad_norm": "grad {:.3g}",
@@ -23,6 +24,7 @@ _STEP_FORMATS = {
 }
 _EVALUATION_FORMATS = {
     "eval/accuracy": "accuracy {:.1%}",
+    "eval/loss": "loss {:.3f}",
     "eval/critique/accuracy": "critique accuracy {:.1%}",
     "eval/agent/valid_call_rate": "valid calls {:.1%}",
 }
@@ -82,6 +84,8 @@ class Terminal:
         """Print a step's line, its evaluation's line, and a warning about any failures that it counted."""
         label = f"step {step:>{len(str(steps))}}/{steps}"
         figures = [f"reward {format_reward(metrics['reward/mean'])}"] if "reward/mean" in metrics else []
+        if not figures and "train/loss" in metrics:  # Supervised data has no rewards.
+            figures.append(f"loss {metrics['train/loss']:.3f}")
         figures += [text.format(metrics[name]) for name, text in _STEP_FORMATS.items() if name in metrics]
         if figures and self._first and step < steps:
             done, since = self._first
@@ -89,8 +93,7 @@ class Terminal:
             figures.append(f"{timedelta(seconds=round(left))} left")
         if figures:
             self._console.print("  ".join([label, *figures]))
-        if "eval/accuracy" in metrics:
-            scores = [text.format(metrics[name]) for name, text in _EVALUATION_FORMATS.items() if name in metrics]
+        if scores := [text.format(metrics[name]) for name, text in _EVALUATION_FORMATS.items() if name in metrics]:
             self._console.print(f"{label}  held-out {', '.join(scores)}", style="bold")
         problems = [f"{metrics[name]:.0f} {text}" for name, text in _PROBLEM_COUNTS.items() if metrics.get(name)]
         if problems:

@@ -34,7 +34,11 @@ class CriticUpdates:
         self._data, self._critic, self._config = data, critic, config
         self._estimator = make_critic_estimator(config.algorithm)
         row_sets = data.split(config.critic.minibatch_rows or config.train.minibatch_rows)
-        self.minibatches = [MiniBatch(rows, number, is_for_critic=True) for number, rows in enumerate(row_sets)]
+        self.minibatches = [
+            MiniBatch(rows, number, pass_number, is_for_critic=True)
+            for pass_number in range(config.train.passes)
+            for number, rows in enumerate(row_sets)
+        ]
 
         self.values = data.forward(critic.runner, local)
         values = self.values.local_values

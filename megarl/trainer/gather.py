@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, product
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megarl.checkpoint.weights import join_shards, to_hf
+from megarl.models.lora import adapter_table
 from megarl.models.megatron_model import Model
 from megarl.models.stage_weights import cut_by_size, experts_per_rank, stage_weights
 from megarl.models.weight_map import Weight
@@ -23,7 +24,7 @@ class FlatGather:
     """One all-to-all within a tensor- or expert-parallel group, which gives each rank the weights that it wants.
 
     The sizes are worked out here, and `run` can be called again after every update. A rank is not sent what it already
-    holds, and if that leaves nothing to send in the whole group, there is no collective.
+    holds, and if that leaves nothing to send in the whole group, there is no collective. Any adapters are merged in.
     """
 
     def __init__(
@@ -34,7 +35,8 @@ class FlatGather:
         wanted_by: Callable[[int], Sequence[Weight]],
     ) -> None:
         """`wanted_by(rank)` lists the weights that a global rank wants: only experts, or else none of them."""
-        self._parameters, self._device, self._dtype = parameters, model.device, model.config.params_dtype
+        self._model, self._parameters = model, parameters
+        self._device, self._dtype = model.device, model.config.params_dtype
         self._group = (
             parallel_state.get_expert_model_parallel_group()
             if of_experts
@@ -58,7 +60,7 @@ class FlatGather:
         self._own_rank, self._holders = own, {weight: holders(weight, own) for weight in wanted[own]}
         self._is_collective = any(sender != peer for peer in peers for w in wanted[peer] for sender in holders(w, peer))
         sent, received = [route(own, peer) for peer in peers], [route(peer, own) for peer in peers]
-        self._sent = [parameters[weight] for weight in chain(*sent)]
+        self._sent = list(chain(*sent))
         self._received = {(weight, peer): shard_shape(weight) for peer in peers for weight in received[peer]}
         self._sent_sizes, self._received_sizes = (
             [sum(math.prod(shard_shape(weight)) for weight in weights) for weights in side] for side in (sent, received)
@@ -68,13 +70,16 @@ class FlatGather:
         """Return the current shards of the weights that this rank wants. Every rank of the group must call this."""
         received = self._exchange() if self._is_collective else {}
         return {
-            weight: [self._parameters[weight].data if n == self._own_rank else received[weight, n] for n in holders]
+            weight: [self._shard(weight) if n == self._own_rank else received[weight, n] for n in holders]
             for weight, holders in self._holders.items()
         }
 
+    def _shard(self, weight: Weight) -> Tensor:
+        return self._model.merged(weight, self._parameters[weight])
+
     def _exchange(self) -> dict[tuple[Weight, int], Tensor]:
         flat = torch.empty(sum(self._received_sizes), dtype=self._dtype, device=self._device)
-        sent = torch.cat([parameter.data.flatten() for parameter in self._sent]) if self._sent else flat.new_empty(0)
+        sent = torch.cat([self._shard(weight).flatten() for weight in self._sent]) if self._sent else flat.new_empty(0)
         dist.all_to_all_single(flat, sent, self._received_sizes, self._sent_sizes, self._group)
         pieces = flat.split([math.prod(shape) for shape in self._received.values()])
         return {key: piece.view(shape) for (key, shape), piece in zip(self._received.items(), pieces, strict=True)}
@@ -108,6 +113,34 @@ def stage_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
         for weights in cut_by_size(kind, lambda weight: math.prod(weight.shape), _EXPORT_PARAMETERS):
             gather = gather_on_lead(model, parameters, weights)
             yield from hf_tensors(weights if is_stage_lead() else (), gather.run())
+
+
+def gather_adapters(model: Model) -> dict[Weight, Tensor]:
+    """Return every adapter's factors in rank 0's host memory, and nothing on the other ranks, which must call this."""
+    assert model.lora
+    table, parameters = adapter_table(model.architecture, model.lora), dict(model.parameters())
+    stages = [stage_weights(model.architecture, model.layout, stage) for stage in range(model.layout.pp)]
+    own, factors = parallel_state.get_pipeline_model_parallel_rank(), dict[Weight, Tensor]()
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    for stage, of_experts in product(range(len(stages)), (False, True)):
+        bases = stages[stage].experts if of_experts else stages[stage].dense
+        weights = [weight for base in bases for adapter in table.get(base, ()) for weight in (adapter.a, adapter.b)]
+        shards = gather_on_lead(model, parameters, weights).run() if weights and stage == own else {}
+        if not weights or not is_stage_lead() or own not in (0, stage):
+            continue
+        sizes = [math.prod(weight.shape) for weight in weights]
+        if stage == own:
+            flat = torch.cat([shards[weight][0].flatten() for weight in weights]).cpu()
+        else:
+            flat = torch.empty(sum(sizes), dtype=model.config.params_dtype)
+            dist.recv(flat, dist.get_global_rank(pipeline, stage))
+        if own:
+            dist.send(flat, 0)
+        else:
+            factors |= {
+                weight: part.view(weight.shape) for weight, part in zip(weights, flat.split(sizes), strict=True)
+            }
+    return factors
 
 
 def _stage_lead() -> int:

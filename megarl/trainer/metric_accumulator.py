@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
@@ -56,20 +57,22 @@ class MetricAccumulator:
     def add_token_metrics(self, prefix: str, result: TokenLoss, mask: Tensor, total_tokens: int) -> None:
         """Add an objective's metrics and counts, as `TokenLoss` describes them."""
         for name, values in (result.metrics | result.counts).items():
-            if not isinstance(values, Tensor | tuple):
+            if not isinstance(values, Tensor | tuple | Real):
                 raise TypeError(
-                    f"the metric {name} must be a tensor of shape [rows, tokens] or [rows, 1], not a "
-                    f"{type(values).__name__}. For one number, use torch.full_like(inputs.logprobs, number)."
+                    f"the metric {name} must be a number, or a tensor of shape [rows, tokens] or [rows, 1], not a "
+                    f"{type(values).__name__}."
                 )
         for name, values in result.metrics.items():
             if isinstance(values, tuple):
                 self.add_mean(f"{prefix}/{name}", values[0], values[1] & mask)
+            elif not isinstance(values, Tensor):
+                self.add_mean(f"{prefix}/{name}", torch.full_like(mask, float(values), dtype=torch.float32), mask)
             elif values.dtype == torch.bool:  # A fraction of all tokens, including those of dropped rows.
                 self.add(f"{prefix}/{name}", (values & mask).sum() / total_tokens)
             else:
                 self.add_mean(f"{prefix}/{name}", values, mask)
         for name, members in result.counts.items():
-            self.add(f"{prefix}/{name}", (members & mask).sum())
+            self.add(f"{prefix}/{name}", (members & mask).sum() if isinstance(members, Tensor) else float(members))
 
     def combine(self) -> Metrics:
         """Return the step's metrics. Every rank must call this, and all get the same but for their own timings."""

@@ -134,7 +134,7 @@ class ModelRunner:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = output_layer.weight if output_weight is None else output_weight
         if self.head:
-            logprobs, entropy = self.head(hidden, weight, predictions.targets)
+            logprobs, entropy = self.head(hidden, weight, predictions.targets, predictions.kept)
             values = torch.stack([logprobs, entropy if self.entropy_grad else entropy.detach()])
         else:
             values = weight.float() @ hidden.float().T

@@ -54,7 +54,7 @@ class Optimizer:
         state = self.state_tensors()
         self.offloaded = Offloaded(state if offload else [])
         self.resident = [] if offload else state  # What stays on the device between steps.
-        self.gradients = [parameter.main_grad for module in self.modules for parameter in module.parameters()]
+        self.gradients = [vars(parameter)["main_grad"] for _, parameter in model.parameters()]
 
     def set_updates(self, updates: int) -> None:
         """Set Adam's step count, which torch's AdamW keeps separately for each parameter."""

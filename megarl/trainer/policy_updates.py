@@ -7,10 +7,11 @@ from torch import Tensor
 
 from megarl.algorithms.aggregation import Aggregator
 from megarl.algorithms.correction import importance_weights
+from megarl.algorithms.objectives.clipped import with_ratio_metrics
 from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
 from megarl.config.schema import Config
 from megarl.core.records import Floats, Ints
-from megarl.planning.scoring_models import REFERENCE
+from megarl.planning.scoring_models import REFERENCE, TEACHER
 from megarl.trainer.batching.fields import TokenField, read_row_field
 from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.collectives import call_plugin
@@ -38,10 +39,10 @@ class PolicyUpdates:
         """`row_advantages` is None if a critic gives each token its advantage. No row is dropped then."""
         self._data, self._policy, self._objective, self._config = data, policy, objective, config
         self._needs = config.needs(objective.needs)
-        row_sets = data.split(config.train.minibatch_rows)
+        row_sets, self._passes = data.split(config.train.minibatch_rows), objective.passes * config.train.passes
         self.minibatches = [
             MiniBatch(rows, number, pass_number)
-            for pass_number in range(objective.passes)
+            for pass_number in range(self._passes)
             for number, rows in enumerate(row_sets)
         ]
         self._statistics = ScopeStatistics(objective, row_sets, len(data.index))
@@ -60,7 +61,7 @@ class PolicyUpdates:
         """
         if not self._needs.old_logprobs or self._config.algorithm.old_logprobs == "sampler":
             return self.trained_rows[:0]
-        skipped = len(self._trained[0]) if self._trained and self._objective.passes == 1 else 0
+        skipped = len(self._trained[0]) if self._trained and self._passes == 1 else 0
         return self.trained_rows[skipped:]
 
     def update(self, minibatch: MiniBatch, annotations: Annotations, lr: float) -> None:
@@ -76,6 +77,7 @@ class PolicyUpdates:
         old = None if is_on_policy or not self._needs.old_logprobs else self._old_logprobs(local, annotations)
         uses_reference = objective.needs.reference or self._config.algorithm.kl_coef
         reference = annotations.outputs[REFERENCE].fetch(local.plan) if uses_reference else None
+        teacher = annotations.outputs[TEACHER].fetch(local.plan) if self._config.teacher.is_set else None
         stored = annotations.advantages
         advantages = stored.fetch(local.plan) if isinstance(stored, PerTokenStore) else stored
         fields = {name: self._field(name, local, annotations) for name in self._needs.fields}
@@ -93,15 +95,17 @@ class PolicyUpdates:
                 advantages=_token_advantages(batch, advantages, logprobs),
                 entropy=entropy,
                 ref_logprobs=None if reference is None else batch.pad(reference),
-                pass_number=minibatch.pass_number,
+                pass_number=minibatch.pass_number % objective.passes,
                 fields={name: field.pad(batch) for name, field in fields.items()},
             )
+            if teacher is not None:
+                inputs = replace(inputs, advantages=inputs.advantages + self._teacher_term(inputs, batch.pad(teacher)))
             if objective.uses_statistics:
                 inputs = replace(inputs, statistics=statistics.for_rows(batch, minibatch, inputs, scope_totals))
             if self._config.correction != "none":
                 inputs = replace(inputs, weights=self._importance_weights(inputs, batch.pad(local.sampler_logprobs)))
             result = objective.total_loss(inputs, aggregate)
-            self._record(batch, result)
+            self._record(batch, with_ratio_metrics(result, inputs, objective.config))
             if is_first:
                 data.record_logprob_gap(local, batch, logprobs)
             return result.loss
@@ -136,6 +140,12 @@ class PolicyUpdates:
         kept = call_plugin("algorithm.objective", lambda: int(self._objective.kept_lengths(lengths).sum()))
         return Aggregator(algorithm.aggregation, len(lengths), int(lengths.sum()), horizon, kept)
 
+    def _teacher_term(self, inputs: LossInputs, teacher_logprobs: Tensor) -> Tensor:
+        """Return and record what the teacher adds to the advantages, [rows, longest response]."""
+        divergence = inputs.old_logprobs - teacher_logprobs
+        self._data.metrics.add_mean("train/teacher_kl", divergence, inputs.mask)
+        return -self._config.teacher.coef * divergence
+
     def _importance_weights(self, inputs: LossInputs, sampler_logprobs: Tensor) -> Tensor:
         """Return and record the weights that correct for the sampler's policy, [rows, longest response]."""
         kind, cap, mask = self._config.correction, self._config.algorithm.correction_cap, inputs.mask
@@ -150,8 +160,9 @@ class PolicyUpdates:
         metrics.add("train/rows", len(batch.row_numbers))
         metrics.add("train/tokens", batch.size)
         metrics.add("train/row_tokens", int(data.index.input_length[batch.row_numbers].sum()))
-        metrics.add("train/flops", 3 * batch.flops)  # The backward pass costs twice the forward pass.
-        metrics.add_token_metrics("train", result, batch.mask, data.output_tokens * self._objective.passes)
+        # The backward pass costs twice the forward pass, and half of that is for gradients that frozen weights lack.
+        metrics.add("train/flops", (2 if self._config.lora.rank else 3) * batch.flops)
+        metrics.add_token_metrics("train", result, batch.mask, data.output_tokens * self._passes)
 
 
 def _token_advantages(batch: MicroBatch, advantages: Floats | dict[int, Floats], logprobs: Tensor) -> Tensor:

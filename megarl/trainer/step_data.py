@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megarl.config.schema import TrainConfig
 from megarl.core.records import Floats, Ints, Rollout, Row
+from megarl.core.sampling_masks import SAMPLING_LOGPROBS, check_mask
 from megarl.models.megatron_model import Model
 from megarl.planning.flops import Flops
 from megarl.trainer.batching.loader import MicroBatchLoader
@@ -27,7 +28,7 @@ class MiniBatch:
 
     rows: Ints  # Row numbers in the rollout, including rows that are dropped for having no gradient.
     number: int  # Its place among the rollout's mini-batches.
-    pass_number: int = 0  # An objective may go over the rollout more than once.
+    pass_number: int = 0  # How often the rollout has been gone through before.
     is_for_critic: bool = False
 
 
@@ -37,11 +38,13 @@ class LocalBatch:
 
     plan: Plan  # Every rank's micro-batches.
     rows: dict[int, Row]  # This rank's rows, by row number.
+    uses_masks: bool = False  # train.sampling_mask
 
     @cached_property
     def sampler_logprobs(self) -> dict[int, Floats]:
         """The sampler's log-probs by row number, for the rows that have them."""
-        return {number: row.logprobs for number, row in self.rows.items() if row.logprobs is not None}
+        sampled = {number: row.logprobs for number, row in self.rows.items() if row.logprobs is not None}
+        return {n: self.rows[n].fields[SAMPLING_LOGPROBS] for n in sampled} if self.uses_masks else sampled
 
 
 class StepData:
@@ -71,16 +74,17 @@ class StepData:
                 self.index, rows, layout, config.max_tokens, config.share_prefixes, units, flops.pair / flops.token
             )
             local = rows_by_rank(plan)[parallel_state.get_data_parallel_rank()].tolist()
-            fetched = run_on_all_ranks(lambda: self.rollout.fetch(local))
-        return LocalBatch(plan, dict(zip(local, fetched, strict=True)))
+            fetched = run_on_all_ranks(self._fetch, local)
+        return LocalBatch(plan, dict(zip(local, fetched, strict=True)), config.sampling_mask)
 
     def microbatches(self, local: LocalBatch, model: Model) -> MicroBatchLoader:
         """Return this rank's micro-batches as `model` needs them, with its own rotary embedding. No collective."""
         planned = local.plan[parallel_state.get_data_parallel_rank()]
         timing = partial(self.metrics.timing, "time/packing")
-        # The routes are the policy's own choices. A reference model and a critic are other models, and make theirs.
+        # The routes are the policy's own choices. Any other model, such as a teacher, makes its own.
         route_counts = self.metrics.route_counts if model is self._policy else None
-        return MicroBatchLoader(planned, local.rows, model, self._config.share_prefixes, timing, route_counts)
+        shares = self._config.share_prefixes
+        return MicroBatchLoader(planned, local.rows, model, shares, timing, route_counts, local.uses_masks)
 
     def forward(self, runner: ModelRunner, local: LocalBatch, record_gap: bool = False) -> PerTokenStore:
         """Run a model without gradients, and return its log-prob or value for each output token of the rows.
@@ -111,3 +115,9 @@ class StepData:
         if self.rollout.has_logprobs:
             gap = (logprobs - batch.pad(local.sampler_logprobs)).abs()
             self.metrics.add_mean("rollout/logprob_gap", gap, batch.mask)
+
+    def _fetch(self, numbers: list[int]) -> list[Row]:
+        rows = self.rollout.fetch(numbers)
+        for row in rows if self._config.sampling_mask else ():
+            check_mask(row)
+        return rows

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 import torch
 
-from megarl.algorithms.advantages.group_relative import row_advantages
+from megarl.algorithms.advantages.interface import row_advantages
 from megarl.algorithms.methods import make_estimator, make_objective
 from megarl.algorithms.schedule import learning_rate, with_scheduled_clip
+from megarl.config.plugin_settings import with_declared_defaults
 from megarl.core.records import Floats, Metrics, Rollout
 from megarl.planning.job import Job
 from megarl.planning.scoring_models import REFERENCE, scoring_model_specs
-from megarl.trainer.collectives import call_plugin
+from megarl.trainer.collectives import all_reduce, call_plugin
 from megarl.trainer.critic_updates import CriticUpdates
 from megarl.trainer.loading import ModelLoader
 from megarl.trainer.offload import Offloaded
 from megarl.trainer.per_token_store import PerTokenStore
 from megarl.trainer.policy_updates import Annotations, PolicyUpdates
+from megarl.trainer.scoring_models import BaseOfPolicy, ScoringModel, ServedTeacher
 from megarl.trainer.step_data import LocalBatch, MiniBatch, StepData
 from megarl.trainer.stop_poller import StopPoller
 
@@ -28,6 +30,7 @@ class AnnotatedRollout:
     annotations: Annotations
     policy: PolicyUpdates
     lr: float
+    logged: Metrics  # By the advantage function.
     critic: CriticUpdates | None = None
     critic_lr: float = 0.0
 
@@ -51,8 +54,12 @@ class Trainer:
 
         loader = ModelLoader(job, device, stop_poller)
         specs = scoring_model_specs(job.config, job.model.architecture, job.layout)
-        self._scoring_models = [loader.load_scoring_model(spec) for spec in specs]
+        self._scoring_models: list[ScoringModel] = [loader.load_scoring_model(spec) for spec in specs]
         self.policy = loader.load_policy(needs.entropy_gradient)
+        if job.lora and algorithm.has_reference and not job.config.reference.path:
+            self._scoring_models.append(BaseOfPolicy(self.policy.runner))
+        if job.config.teacher.url:
+            self._scoring_models.append(ServedTeacher(job.config))
         self._critic = loader.load_critic() if needs.critic else None
         self.learners = [self.policy, self._critic] if self._critic else [self.policy]
 
@@ -66,9 +73,10 @@ class Trainer:
         No weight changes. `step` counts from 1, and sets the learning rate and the clip range.
         """
         config, data = self._config, StepData(rollout, self.policy.model, self._config.train)
-        self._objective.config = with_scheduled_clip(config.algorithm, step, total_steps)
+        algorithm = with_declared_defaults(config.algorithm, self._objective)
+        self._objective.config = with_scheduled_clip(algorithm, step, total_steps)
         lr = learning_rate(config.optim, step, total_steps)
-        advantages = self._row_advantages(rollout)
+        advantages, logged = self._row_advantages(rollout)
         policy = PolicyUpdates(data, self.policy, self._objective, config, advantages)
         old_logprobs = self._old_logprobs(data, policy)
 
@@ -77,13 +85,13 @@ class Trainer:
         outputs = {model.name: model.score(data, local) for model in self._scoring_models}
         if self._critic is None:
             assert advantages is not None
-            return AnnotatedRollout(data, Annotations(old_logprobs, advantages, outputs), policy, lr)
+            return AnnotatedRollout(data, Annotations(old_logprobs, advantages, outputs), policy, lr, logged)
 
         token_kl = self._token_kl(local, old_logprobs, outputs[REFERENCE]) if config.algorithm.kl_reward else {}
         critic = CriticUpdates(data, self._critic, config, local, token_kl)
         annotations = Annotations(old_logprobs, critic.advantages, outputs | {"values": critic.values})
         critic_lr = learning_rate(self._critic.config, step, total_steps)
-        return AnnotatedRollout(data, annotations, policy, lr, critic, critic_lr)
+        return AnnotatedRollout(data, annotations, policy, lr, logged, critic, critic_lr)
 
     def update(self, rollout: AnnotatedRollout, minibatch: MiniBatch) -> None:
         """Take one optimizer step, of the policy or of the critic."""
@@ -94,7 +102,16 @@ class Trainer:
 
     def metrics(self, rollout: AnnotatedRollout) -> Metrics:
         """Return the training metrics of a rollout whose updates are done."""
-        return rollout.data.metrics.combine() | {"train/lr": rollout.lr, "train/updates": self.policy.progress.updates}
+        own = {"train/lr": rollout.lr, "train/updates": self.policy.progress.updates}
+        return rollout.logged | rollout.data.metrics.combine() | own
+
+    def negative_log_likelihood(self, rows: Rollout) -> float:
+        """Return the policy's mean loss over the output tokens of held-out rows."""
+        data = StepData(rows, self.policy.model, self._config.train)
+        logprobs = data.forward(self.policy.runner, data.distribute(data.nonempty_rows)).local_values.values()
+        # Ranks that hold the same rows add to the sum and to the count alike.
+        total, tokens = all_reduce([sum(own.sum(dtype=float) for own in logprobs), sum(map(len, logprobs))])
+        return -total / tokens
 
     @property
     def offloaded(self) -> list[Offloaded]:
@@ -123,11 +140,11 @@ class Trainer:
             offloaded.offload(changed=False)
             offloaded.reload()
 
-    def _row_advantages(self, rollout: Rollout) -> Floats | None:
-        """Return one advantage for each row, or None if a critic will give each token its own."""
-        estimator, algorithm = self._estimator, self._config.algorithm
-        if estimator is None:
-            return None
+    def _row_advantages(self, rollout: Rollout) -> tuple[Floats | None, Metrics]:
+        """Return each row's advantage, or None if a critic will give each token its own, and what was logged."""
+        if (estimator := self._estimator) is None:
+            return None, {}
+        algorithm = with_declared_defaults(self._config.algorithm, estimator)
         return call_plugin("algorithm.advantage", lambda: row_advantages(rollout.index, estimator, algorithm))
 
     def _old_logprobs(self, data: StepData, policy: PolicyUpdates) -> PerTokenStore:
@@ -148,10 +165,10 @@ class Trainer:
 
     def _allocate_host_copies(self) -> None:
         """Prepare for offloading. The policy's weights are kept apart, since the weight sync reads them last."""
-        self._weights = Offloaded((parameter for _, parameter in self.policy.model.parameters()), offload_now=False)
+        self._weights = Offloaded(self.policy.model.tensors(), offload_now=False)
         state = [tensor for model in self._scoring_models for tensor in model.resident]
         if self._critic:
-            state += [parameter for _, parameter in self._critic.model.parameters()]
+            state += self._critic.model.tensors()
         state += [tensor for learner in self.learners for tensor in learner.optimizer.resident]
         gradients = [tensor for learner in self.learners for tensor in learner.optimizer.gradients]
         self._state = Offloaded(state, scratch=gradients, offload_now=False)

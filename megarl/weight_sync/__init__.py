@@ -19,4 +19,7 @@ pipeline stage sends which bucket when. After that, the path of one weight from 
 7. After the last bucket, the engines flush their KV caches and resume generation.
 
 At start-up, `verification.py` checks that this path delivers every byte.
+
+A LoRA run sends only its adapters, through `adapter.py`, in place of steps 3 to 6. Where the engines cannot take them,
+step 3 merges them into a copy of each weight.
 """

@@ -8,6 +8,7 @@ from megarl.engines.pool import EnginePool
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
 from megarl.trainer.collectives import run_on_all_ranks, wait_for_rank_zero
+from megarl.weight_sync.adapter import AdapterTransport
 from megarl.weight_sync.broadcast import BroadcastTransport
 from megarl.weight_sync.shared_memory import SharedMemoryTransport
 from megarl.weight_sync.transport import Transport
@@ -57,9 +58,11 @@ class WeightSync:
             return
         job, self._memory = self._job, memory
         transport = SharedMemoryTransport if self._is_shared else BroadcastTransport
-        self._transport: Transport = transport(job, engines, policy)
+        self._transport: Transport = (AdapterTransport if job.served_lora else transport)(job, engines, policy)
         run_on_all_ranks(engines.wait_until_ready)
         self._transport.connect()
+        if job.served_lora:  # The engines have read the base model, and refuse an adapter that they cannot place.
+            return self._push(engines)
         has_float32_weights = any(block.is_partly_float32_on_servers for block in policy.architecture.distinct_blocks)
         if job.resume or not job.model.is_servable or has_float32_weights or job.config.fp8.rollout or self._is_shared:
             self._push(engines)  # In these cases the engines do not hold the weights that the policy loaded.

@@ -1,4 +1,4 @@
-"""The interface of the two ways in which buckets of weights reach the engines."""
+"""The interface of the ways in which weights or adapters reach the engines."""
 
 from typing import Protocol
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from megarl import UserError
-from megarl.algorithms.advantages.group_relative import group_advantages, row_advantages
+from megarl.algorithms.advantages.group_relative import group_advantages
+from megarl.algorithms.advantages.interface import row_advantages
 from megarl.algorithms.methods import make_estimator
 from megarl.config.schema import AlgorithmConfig
 from tests.support.equality import replay_config

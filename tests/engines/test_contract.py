@@ -9,6 +9,7 @@ import socket
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Thread
 
@@ -18,20 +19,27 @@ import psutil
 import pytest
 import torch
 
-from megarl.config.schema import Config, RewardConfig
+from megarl.config.schema import Config, RewardConfig, TeacherConfig
 from megarl.core.errors import RunError, UserError
 from megarl.core.records import Problem, Row, Sampling, Score, Task, TensorSpec
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.sglang.engine import SglangEngine
 from megarl.engines.weight_group import WeightGroupHost, broadcast
 from megarl.envs.environment import Environment
+from megarl.launch.preflight import prepare_job
 from megarl.rewards.scorer import open_scorer
 from megarl.weight_sync.verification import check_restored
 from tests.engines.helpers import PROMPT, settings_for, shared_memory_of
 from tests.support import oracle
+from tests.support.equality import assert_matches_oracle, replay_config
+from tests.support.ranks import replay
 from tests.support.tiny import EOS, make_tokenizer
 
 pytestmark = pytest.mark.xdist_group("engines")
+
+
+def set_variable(name, value, stop):
+    os.environ[name] = value
 
 
 class Harness:
@@ -127,6 +135,34 @@ def test_logprobs_are_after_temperature_and_before_truncation(harness, sampling)
         likelier = probabilities > probabilities[range(12), row.output_ids][:, None] + 1e-6
         assert (probabilities * likelier).sum(-1).max() <= sampling.top_p
         assert likelier.sum(-1).max() < (sampling.top_k or np.inf)
+
+
+def test_a_sampling_mask_holds_the_kept_ids_and_the_logprobs_among_them(harness, monkeypatch):
+    monkeypatch.setattr(harness.engine, "_settings", replace(harness.engine._settings, returns_masks=True))
+    for row in harness.sample(Sampling(8, 0.7, top_p=0.15, top_k=20), range(3)).result():
+        kept = [ids[ids >= 0].tolist() for ids in row.fields["sampling_mask"]]
+        expected, _ = oracle.score(harness.model, PROMPT.tolist(), row.output_ids.tolist(), 0.7, kept)
+        assert 1 < max(map(len, kept)) < 20 and harness.gap([row], 0.7) < 1e-4
+        assert np.abs(expected.numpy() - row.fields["sampling_logprobs"]).max() < 1e-4
+
+
+def test_a_real_server_as_the_teacher(engines, tiny, tmp_path, monkeypatch):
+    teacher = engines["sglang"]
+    teacher.model.save_pretrained(tmp_path / "teacher")  # Other tests may have pushed weights.
+    monkeypatch.setenv("TEACHER_API_KEY", teacher.engine.server.key)
+    settings = {"algorithm.name": "distill", "teacher.url": teacher.engine.server.url, "parallel.tp": 2}
+    config = replay_config(tmp_path, tiny(), settings)
+    replay(config, 2, partial(set_variable, "TEACHER_API_KEY", teacher.engine.server.key))
+    assert_matches_oracle(replace(config, teacher=TeacherConfig(path=str(tmp_path / "teacher"))))
+
+    other = shutil.copytree(tiny(), tmp_path / "other")
+    (tokenizer := make_tokenizer()).add_tokens(["<think>"])
+    tokenizer.save_pretrained(other)
+    with pytest.raises(UserError, match=r"tokenizer is not that of model\.path: id 259"):
+        prepare_job(replay_config(tmp_path / "refused", other, settings))
+    monkeypatch.setenv("TEACHER_API_KEY", "wrong")
+    with pytest.raises(UserError, match=r"401.*Check teacher\.url and TEACHER_API_KEY"):
+        prepare_job(config)
 
 
 def test_greedy_equals_transformers(harness):

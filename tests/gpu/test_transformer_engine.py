@@ -65,6 +65,21 @@ def test_the_update_equals_the_oracles(family, ranks, settings, tiny, tmp_path):
     assert_matches_oracle(config)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", {"parallel.tp": 2}),
+        ("llama", {"parallel.pp": 2, "train.recompute": "full", "algorithm.advantage": "gae"}),
+        ("qwen3_5_moe", {"parallel.tp": 2, "algorithm.kl_coef": 0.1}),
+        ("deepseek_v3", {"parallel.ep": 2, "parallel.overlap": True}),
+    ],
+)
+def test_lora_equals_pefts(family, settings, tiny, tmp_path):
+    config = replay_config(tmp_path, tiny(family), settings | {"lora.rank": 4, "lora.alpha": 6})
+    replay(config, 2, partial(with_kernels, TE | {"fused_accumulation": False}))
+    assert_matches_oracle(config)
+
+
 def test_attention_biases_equal_the_oracles(tiny, tmp_path):
     settings = {"parallel.tp": 2, "parallel.sequence_parallel": True}
     replay(

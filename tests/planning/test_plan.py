@@ -24,11 +24,15 @@ WITHOUT_TORCH = ("-c", "import sys; sys.modules.update(torch=None); from megarl.
 
 def published_gpus(recipe):
     """Return the GPUs on each node that a recipe is meant for."""
-    return 2 if recipe.startswith("deep") else 4 if "policy" in recipe else 8
+    return 1 if "lora" in recipe else 2 if recipe.startswith("deep") else 4 if "policy" in recipe else 8
 
 
 def published_model(sample_data, config):
-    """Return the architecture of a recipe's model, from its published config.json."""
+    """Return the architecture of a recipe's model, from its published config.json. A teacher gets its folder."""
+    if config.teacher.path:  # The instruction-tuned one has the same sizes.
+        config.teacher.path = str(sample_data / "models" / config.teacher.path.split("/")[1].partition("-Instruct")[0])
+    if config.model.path.startswith("runs/sft_"):
+        config.model.path = load_any_config(ROOT / f"conf/{config.model.path.split('/')[1]}.yaml", []).model.path
     (folder,) = sample_data.glob(f"*models/{config.model.path.split('/')[1]}")
     return open_architecture(str(folder), "")
 

@@ -15,6 +15,8 @@ def minibatch_loss(config, pass_number, scores, old, frozen, advantages):
         if algorithm.objective == "ar_lopti":
             weight = algorithm.ar_alpha * old[n].exp() + algorithm.ar_tau
             advantage = advantage * weight * ((old[n].exp() < algorithm.lopti_threshold) == (pass_number == 0))
+        if algorithm.objective == "gspo" and len(ratio):  # The paper's own form, with one ratio for the row.
+            ratio = ratio.log().mean().exp().expand(len(ratio))
         low, high = (widths[n], widths[n]) if widths else (algorithm.clip_low, algorithm.clip_high)
         bounded = ratio.clamp(1 - low, 1 + high)
         is_clipped = advantage * bounded < advantage * ratio
@@ -25,6 +27,13 @@ def minibatch_loss(config, pass_number, scores, old, frozen, advantages):
         if algorithm.objective == "cispo":
             weight = ratio.detach().clamp(1 - algorithm.cispo_low, 1 + algorithm.cispo_high)
             loss = -advantage * logprobs[n] * weight * ~is_clipped
+        if algorithm.objective == "sapo":
+            tau = torch.where(advantage > 0, algorithm.sapo_tau_positive, algorithm.sapo_tau_negative)
+            loss = -advantage * 4 / tau / (1 + (-tau * (ratio - 1)).exp())
+        if algorithm.objective == "dppo":
+            loss = -advantage * ratio * ~_dppo_masks(algorithm, logprobs[n].detach().exp(), old[n].exp(), advantage)
+        if algorithm.objective == "sft":
+            loss = -logprobs[n]
         if algorithm.objective.startswith("entropy") and len(loss):
             kept = max(1, int(len(loss) * algorithm.entropy_ratio))
             loss = loss[entropies[n].topk(kept, largest=algorithm.objective == "entropy_top").indices]
@@ -40,11 +49,20 @@ def minibatch_loss(config, pass_number, scores, old, frozen, advantages):
         return sum(row.sum() / max(divisor(row), 1) for row in rows) / len(rows)
 
     divergences = [
-        (reference - now).exp() + now - reference - 1 for now, reference in zip(logprobs, frozen, strict=True)
+        ((reference - now).exp() + now - reference - 1).clamp(max=10)
+        for now, reference in zip(logprobs, frozen, strict=True)
     ]
     return aggregate(losses) - algorithm.entropy_coef * aggregate(entropies) + algorithm.kl_coef * aggregate(
         divergences
     ), clipped
+
+
+def _dppo_masks(algorithm, new, old, advantage):
+    new, old = new.double(), old.double()
+    moved = (new - old).abs()
+    if algorithm.dppo_divergence == "kl":
+        moved = old * (old / new).log() + (1 - old) * ((1 - old) / (1 - new)).log()
+    return (advantage * (new - old) > 0) & (moved > torch.where(new > old, algorithm.clip_high, algorithm.clip_low))
 
 
 def _acpo_widths(algorithm, logprobs, ratios):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import peft
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
@@ -16,7 +17,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megarl.checkpoint.model_folder import open_model
 from megarl.checkpoint.weights import new_value_head, to_hf
 from megarl.core.seeds import derive_seed
+from megarl.models.lora import adapter_table
+from megarl.models.low_rank import initial_a
 from megarl.models.weight_table import weight_table
+from megarl.planning.lora import plan_lora
 from tests.support import formulas
 
 
@@ -78,9 +82,12 @@ def forced_routes(model, routes, differing=None):
         hook.remove()
 
 
-def score(model, prompt, output, temperature=1.0):
-    """Return the log-probs and entropies of the output tokens."""
+def score(model, prompt, output, temperature=1.0, kept=None):
+    """Return the log-probs and entropies of the output tokens. `kept` lists the ids that each is normalized over."""
     logits = model(torch.tensor([[*prompt, *output]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    if kept:
+        is_kept = torch.stack([torch.isin(torch.arange(logits.shape[1]), torch.tensor(ids)) for ids in kept])
+        logits = logits.masked_fill(~is_kept, -1e4)
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs[range(len(output)), list(output)], -(logprobs.exp() * logprobs).sum(-1)
 
@@ -93,6 +100,28 @@ class Trained:
     norms: list
     clipped: int
     critic_norms: list
+    adapters: dict | None = None  # As PEFT saves them.
+
+
+def with_peft(model, config, learner):
+    """Give the model PEFT's adapters, in place. Only the choice of modules and the initial A come from megarl."""
+    architecture = open_model(config.model.path, "test").architecture
+    lora = plan_lora(config, architecture)
+    on_experts = [name for name in lora.modules if name.startswith("mlp.experts.")]
+    modules = [name for name in lora.modules if name not in on_experts]
+    settings = peft.LoraConfig(
+        r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=modules, target_parameters=on_experts or None
+    )
+    adapted, seed = peft.get_peft_model(model, settings), derive_seed(config.run.seed, "adapters", learner)
+    initial = {}
+    for adapter in (adapter for own in adapter_table(architecture, lora).values() for adapter in own):
+        initial.setdefault(f"layers.{adapter.a.layer}.{adapter.module}", []).append(initial_a(adapter.a, seed))
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            name = ".".join(filter(None, [name.replace(".base_layer", ""), getattr(module, "parameter_name", "")]))
+            module.lora_A["default"].weight.data.copy_(torch.cat(initial.pop(name.removeprefix("model."))))
+    assert not initial
+    return adapted
 
 
 def train(config, steps, rates=None, patch_model=None):
@@ -100,16 +129,19 @@ def train(config, steps, rates=None, patch_model=None):
     model = load_hf(config.model.path)
     if patch_model:
         patch_model(model)
-    reference = copy.deepcopy(model).requires_grad_(False)
+    reference = load_hf(config.reference.path) if config.reference.path else copy.deepcopy(model)
+    teacher = config.teacher.path and load_hf(config.teacher.path)
+    adapted = with_peft(model, config, "policy") if config.lora.rank else None
     adam, critic = _adam(model, optim, optim.lr), _Critic(config) if algorithm.advantage == "gae" else None
     losses, norms, clipped = [], [], 0
 
     def scores(model, rows):
         results = []
         for row in rows:
-            is_forced = config.train.routing_replay and model is not reference
+            is_forced = config.train.routing_replay is True and model not in (reference, teacher)
+            kept = row["kept"] if config.train.sampling_mask else None
             with forced_routes(model, row["routes"]) if is_forced else nullcontext():
-                results.append(score(model, row["prompt_ids"], row["output_ids"], temperature))
+                results.append(score(model, row["prompt_ids"], row["output_ids"], temperature, kept))
         return results
 
     for step, rows in enumerate(steps):
@@ -121,13 +153,17 @@ def train(config, steps, rates=None, patch_model=None):
         if algorithm.old_logprobs == "sampler":
             old = [torch.tensor(row["logprobs"]) for row in rows]
         advantages = critic.train(rows, old, frozen) if critic else _advantages(rows, algorithm)
+        if teacher:
+            with torch.no_grad():
+                triples = zip(advantages, scores(teacher, rows), old, strict=True)
+                advantages = [own + config.teacher.coef * (taught - before) for own, (taught, _), before in triples]
         if config.correction != "none":  # A weight is never negative, so it can as well scale the advantage.
             advantages = [
                 a * _weight(config, o - torch.tensor(r["logprobs"]))
                 for a, o, r in zip(advantages, old, rows, strict=True)
             ]
         size, step_losses, step_norms = config.train.minibatch_rows or len(rows), [], []
-        for pass_number in range(2 if algorithm.objective == "ar_lopti" else 1):
+        for pass_number in [*range(2 if algorithm.objective == "ar_lopti" else 1)] * config.train.passes:
             for part in (slice(start, start + size) for start in range(0, len(rows), size)):
                 columns = scores(model, rows[part]), old[part], frozen[part], advantages[part]
                 loss, count = formulas.minibatch_loss(config, pass_number, *columns)
@@ -136,10 +172,15 @@ def train(config, steps, rates=None, patch_model=None):
                 clipped += count
         losses.append(statistics.mean(step_losses))
         norms.append(statistics.mean(step_norms))
+    norms_of_critic = critic.norms if critic else []
+    if adapted:
+        factors = {name: tensor.clone() for name, tensor in peft.get_peft_model_state_dict(adapted).items()}
+        merged = per_expert(dict(adapted.merge_and_unload().state_dict()))
+        return Trained(merged, {}, losses, norms, clipped, norms_of_critic, factors)
     named = dict(model.named_parameters())
     moments = {name: adam.state[parameter]["exp_avg"] for name, parameter in named.items()}
     named |= {name: buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")}
-    return Trained(per_expert(named), per_expert(moments), losses, norms, clipped, critic.norms if critic else [])
+    return Trained(per_expert(named), per_expert(moments), losses, norms, clipped, norms_of_critic)
 
 
 def _weight(config, log_ratios):
@@ -149,7 +190,8 @@ def _weight(config, log_ratios):
 
 
 def _adam(model, optim, lr):
-    return torch.optim.AdamW(model.parameters(), lr, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay)
 
 
 def _step(model, adam, loss, optim):
@@ -163,6 +205,8 @@ def _step(model, adam, loss, optim):
 class _Critic:
     def __init__(self, config):
         self.config, self.norms, self.model = config, [], load_hf(config.model.path).model
+        if config.lora.rank:
+            with_peft(self.model, config, "critic")
         head = new_value_head(self.model.config.hidden_size, derive_seed(config.run.seed, "value head"))
         self.model.value_head = torch.nn.Parameter(head[0])
         self.adam = _adam(self.model, config.optim, config.critic.lr)
@@ -183,7 +227,7 @@ class _Critic:
                 raw[-1][t] = running = error + algorithm.gamma * algorithm.lam * running
                 following, reward = values[t], 0
         size, norms = config.critic.minibatch_rows or config.train.minibatch_rows or len(rows), []
-        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+        for part in [slice(start, start + size) for start in range(0, len(rows), size)] * config.train.passes:
             values, start = torch.cat([self.values(row) for row in rows[part]]), torch.cat(before[part])
             returns, bounded = (
                 torch.cat(raw[part]) + start,
@@ -209,8 +253,13 @@ def saved_moments(checkpoint, kind="exp_avg"):
 def _advantages(rows, algorithm):
     groups, std = {}, statistics.stdev if algorithm.std == "sample" else statistics.pstdev
     for n, row in enumerate(rows):
-        groups.setdefault(row["group"], {})[row.get("episode", f"row {n}")] = row["reward"]
+        groups.setdefault(row["group"], {})[row.get("episode", f"row {n}")] = row.get("reward")
     members = [list(groups[row["group"]].values()) for row in rows]
+    if algorithm.advantage == "none":
+        return [0.0] * len(rows)
+    if algorithm.advantage == "rloo":
+        pairs = zip((row["reward"] for row in rows), members, strict=True)
+        return [own - (sum(every) - own) / (len(every) - 1) if len(every) > 1 else 0.0 for own, every in pairs]
     return [
         (row["reward"] - statistics.mean(rewards)) / (std(rewards) + algorithm.std_epsilon) if len(rewards) > 1 else 0.0
         for row, rewards in zip(rows, members, strict=True)

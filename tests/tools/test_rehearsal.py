@@ -154,12 +154,15 @@ LAYOUTS = {
     "experts-in-a-pipeline": (EXPERTS, 2, 64, "parallel.pp=2 parallel.ep=32 fp8.rollout=true"),
     "context-parallel": (QWEN2, 3, 8, "parallel.cp=2 train.recompute=none algorithm.kl_coef=0.1"),
     "long-shared-prompts": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=64"),
+    "lora": (QWEN2, 3, 1, f"parallel.tp=1 lora.rank=32 {PPO}"),
     "linear-attention": (LINEAR, 4, 64, "parallel.cp=2 parallel.ep=64 train.routing_replay=true train.recompute=none"),
 }
 MORE_LAYOUTS = {
     "linear-attention-recomputed": (LINEAR, 4, 64, "parallel.tp=1 parallel.ep=64 train.head_chunk=256"),
     "latent-attention": (LATENT, 2, 32, "parallel.tp=8 parallel.ep=32 train.routing_replay=true train.recompute=none"),
     "latent-attention-recomputed": (LATENT, 2, 32, "parallel.tp=4 parallel.cp=2 parallel.ep=32"),
+    "lora-kept": (TIED, 4, 4, "lora.rank=64 parallel.pp=2 train.recompute=none"),
+    "lora-on-experts": (EXPERTS, 2, 16, "lora.rank=16 parallel.ep=16"),
     "keys-in-one-call": (TIED, 2, 2, "parallel.tp=1 data.max_prompt_tokens=16000 rollout.samples=16"),
     "interleaved": (QWEN2, 8, 8, "parallel.pp=2 parallel.vpp=2 train.recompute=none"),
     "four-stages": (TIED, 9, 8, "parallel.pp=4 train.recompute=none"),

@@ -1,6 +1,5 @@
 """Named per-token fields reach a plug-in objective from rows, from a frozen scoring model and from the critic."""
 
-from functools import partial
 from statistics import mean
 
 import numpy as np
@@ -69,22 +68,6 @@ def rows_with_fields():
     return rows
 
 
-def add_teacher(path, stop):
-    """Add a frozen model to the trainer's list. No config key does that yet."""
-    from megarl.checkpoint.model_folder import open_architecture
-    from megarl.planning.layout import plan_layout
-    from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
-    from megarl.trainer import trainer
-
-    def with_teacher(config, policy, layout):
-        model = open_architecture(str(path), "teacher")
-        own_layout = plan_layout(config.parallel, model, layout.ranks, on_gpu=False)
-        teacher = ScoringModelSpec("teacher", model, own_layout, offload=True, path=str(path))
-        return [*scoring_model_specs(config, policy, layout), teacher]
-
-    trainer.scoring_model_specs = with_teacher
-
-
 def weighted_loss_and_norm(policy, teacher, rows):
     """Return what `Weighted` should give for one mini-batch, from plain transformers and one row at a time."""
     policy.zero_grad()
@@ -108,8 +91,9 @@ def test_saved_fields_and_a_teachers_logprobs_are_aligned_by_token(layout, plugi
     """The teacher differs in depth, head size and rotary base. The second mini-batch's one row leaves a rank idle."""
     teacher, rows = tiny("qwen3", num_hidden_layers=2, rope_theta=50.0), rows_with_fields()
     settings = {"algorithm.objective": f"{plugins}:Weighted", "algorithm.aggregation": "token-mean", "optim.lr": 0}
+    settings |= {"teacher.path": teacher, "teacher.offload": True}
     config = replay_config(tmp_path, tiny(), settings | layout | {"train.minibatch_rows": len(rows) - 1}, [rows])
-    replay(config, 2, partial(add_teacher, teacher))
+    replay(config, 2)
 
     (line,) = read_jsonl(tmp_path / "run/metrics.jsonl")
     models = oracle.load_hf(tiny()), oracle.load_hf(teacher)

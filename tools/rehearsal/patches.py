@@ -94,7 +94,7 @@ def install(gpu: FakeGpu, rollouts: SyntheticRollouts, rank: int, ranks: int) ->
     # The packer would spread so few rows over all replicas, in micro-batches that are not full.
     _replace(sys.modules["megarl.trainer.step_data"], plan_microbatches=rollouts.plan)
     # A row without an advantage would not be computed, and an estimator may give any row none.
-    _replace(sys.modules["megarl.trainer.trainer"], row_advantages=lambda index, *_: np.ones(len(index)))
+    _replace(sys.modules["megarl.trainer.trainer"], row_advantages=lambda index, *_: (np.ones(len(index)), {}))
 
 
 class _Stream:

@@ -48,6 +48,7 @@ def rehearse_rank(job: Job, rank: int, microbatches: int | None) -> tuple[list[P
 
 def _rehearse_weight_sync(job: Job, trainer: "Trainer", recorder: Recorder) -> None:
     """Do the trainer's part of a weight sync, without sending anything."""
+    from megarl.trainer.gather import gather_adapters
     from megarl.weight_sync.exchange import LeadExchange, SharedExchange
 
     is_shared = job.placement.is_shared
@@ -56,9 +57,12 @@ def _rehearse_weight_sync(job: Job, trainer: "Trainer", recorder: Recorder) -> N
         with recorder.phase("offload"):
             trainer.offload_state()
     with recorder.phase("push"):
-        for _bucket in exchange:  # As in a transport, each is held while the next is gathered.
-            pass
-        del _bucket
+        if job.served_lora:
+            gather_adapters(trainer.policy.model)
+        else:
+            for _bucket in exchange:  # As in a transport, each is held while the next is gathered.
+                pass
+            del _bucket
         if is_shared:
             trainer.offload_weights()
     if is_shared:

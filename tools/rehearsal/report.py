@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder
-from megarl.config.schema import Config
+from megarl.config.schema import Config, TeacherConfig
 from megarl.models.architecture import Architecture
 from megarl.planning.batch_shapes import fullest_batches, longest_row
 from megarl.planning.fit import check_servers
 from megarl.planning.hardware import choose_kernels
 from megarl.planning.job import Job
-from megarl.planning.layout import plan_layout
 from megarl.planning.memory import host_bytes, peak_trainer_bytes
 from megarl.planning.placement import count_ranks, place
 from megarl.planning.plan import planned_machine
+from megarl.planning.scoring_models import has_frozen_experts, policy_layout, scoring_model_specs
 
 _LINES_SHOWN = 12
 
@@ -78,7 +78,7 @@ def rehearse(
 def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, list[str]]:
     """Check and place the run as `megarl plan` does. Also return a note on each setting that cannot be rehearsed."""
     machine = planned_machine("H100", gpus)
-    layout = plan_layout(config.parallel, model, count_ranks(config, gpus), True, config.fp8.recipe)
+    layout = policy_layout(config, model, count_ranks(config, gpus), on_gpu=True)
     asked, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, spread=False)
     if placement.servers:
         check_servers(config, model, machine)
@@ -87,12 +87,18 @@ def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, li
         notes.append("Rehearsed on Megatron's local layers: Transformer Engine's need a GPU.")
     if asked.fp8_recipe:
         notes.append(f"Rehearsed in bfloat16, without fp8.recipe={asked.fp8_recipe}: FP8 training needs a GPU.")
-    if model.experts:
+    if model.experts or has_frozen_experts(config):
         notes.append("Rehearsed with every expert given the same number of tokens.")
     replays = bool(config.train.routing_replay and model.experts)
-    config = replace(config, train=replace(config.train, routing_replay=replays))
+    train, own_layers = replace(config.train, routing_replay=replays), replace(config.model, layers="local")
+    config = replace(config, train=train, model=own_layers)
     folder, machines = ModelFolder(Path(config.model.path), model, False), (machine,) * config.cluster.nodes
-    return Job(config, folder, layout, kernels, machines, placement, {}, None), notes
+    if config.teacher.url:
+        config = replace(config, teacher=TeacherConfig())
+        notes.append("Rehearsed without the teacher's server, which takes no memory from the trainer.")
+    specs = scoring_model_specs(config, model, layout)
+    frozen = {spec.name: ModelFolder(Path(spec.path), spec.architecture, False) for spec in specs if spec.path}
+    return Job(config, folder, layout, kernels, machines, placement, {}, None, frozen_models=frozen), notes
 
 
 def _distinct_ranks(job: Job) -> list[int]:

@@ -1,21 +1,26 @@
-"""Per-episode advantages: GRPO's group-relative ones, and the checks on any estimator's result."""
-
-from collections.abc import Callable
+"""Per-episode advantages: GRPO's group-relative ones, and RLOO's."""
 
 import numpy as np
 
 from megarl.config.schema import AlgorithmConfig, StdKind
-from megarl.core.errors import UserError
-from megarl.core.records import Floats, Ints, RolloutIndex
-
-# Maps each episode's reward and group number, both [episodes], to its advantage, [episodes].
-Estimator = Callable[[Floats, Ints, AlgorithmConfig], Floats]
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+from megarl.core.records import Floats, Ints
 
 
 def estimate(rewards: Floats, groups: Ints, config: AlgorithmConfig) -> Floats:
     """Return the advantages for `algorithm.advantage=group`. All arrays are [episodes]."""
     return group_advantages(rewards, groups, config.std, config.std_epsilon)
+
+
+def leave_one_out(rewards: Floats, groups: Ints, config: AlgorithmConfig) -> Floats:
+    """Return each reward minus the mean of the others in its group, as RLOO (arXiv:2402.14740) does."""
+    _, member_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    scale: Floats = (sizes / np.maximum(sizes - 1, 1))[member_of]
+    return group_advantages(rewards, groups, "none", 0) * scale
+
+
+def zeros(rewards: Floats, groups: Ints, config: AlgorithmConfig) -> Floats:
+    """Return the advantages of a method that does not learn from rewards."""
+    return np.zeros(len(rewards))
 
 
 def group_advantages(rewards: Floats, groups: Ints, std: StdKind, epsilon: float) -> Floats:
@@ -41,18 +46,3 @@ def group_advantages(rewards: Floats, groups: Ints, std: StdKind, epsilon: float
     # With huge rewards the scaled epsilon can underflow, and a constant group would then give 0/0.
     advantages: Floats = np.divide(centered, stds + scaled_epsilon, out=np.zeros_like(centered), where=centered != 0)
     return advantages
-
-
-def row_advantages(index: RolloutIndex, estimator: Estimator, config: AlgorithmConfig) -> Floats:
-    """Run the estimator on the rollout's episodes, and return each row's advantage, [rows], which is its episode's."""
-    _, first_row, episode_of = np.unique(index.episode, return_index=True, return_inverse=True)
-    advantages = np.asarray(estimator(index.reward[first_row], index.group[first_row], config), np.float64)
-    largest_reward = np.abs(index.reward).max(initial=0)
-    if largest_reward > _LARGEST_FLOAT32 and not (np.abs(advantages) <= _LARGEST_FLOAT32).all():
-        raise UserError(
-            f"A reward of size {largest_reward:.0e} gives advantages that float32 cannot hold. Scale the rewards down, "
-            "or divide by their standard deviation, as algorithm.advantage=group with algorithm.std=sample does."
-        )
-    if advantages.shape != first_row.shape or not np.isfinite(advantages).all():
-        raise UserError(f"algorithm.advantage: {config.advantage} must return one finite number for each reward.")
-    return advantages[episode_of]

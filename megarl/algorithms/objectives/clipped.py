@@ -1,9 +1,14 @@
 """The clipped policy loss of PPO, GRPO and DAPO, with the optional dual clip."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
+from megarl.config.schema import AlgorithmConfig
+
+_RATIO_METRICS = {"pg_clipfrac", "pg_clipfrac_lower", "clip_fraction", "ppo_kl", "approx_kl"}
 
 
 class Clipped(Objective):
@@ -17,10 +22,16 @@ class Clipped(Objective):
         bound = self.config.log_ratio_clamp
         return logprobs - old_logprobs if bound is None else (logprobs - old_logprobs).clamp(-bound, bound)
 
-    def clipped(self, inputs: LossInputs, low: float | Tensor, high: float | Tensor) -> TokenLoss:
-        """Return the loss with the ratio clipped to [1 - low, 1 + high]. A tensor gives each token its own bound."""
-        log_ratio, advantages = self.log_ratio(inputs.logprobs, inputs.old_logprobs), inputs.advantages
-        ratio = log_ratio.exp()
+    def clipped(
+        self, inputs: LossInputs, low: float | Tensor, high: float | Tensor, log_ratio: Tensor | None = None
+    ) -> TokenLoss:
+        """Return the loss with the ratio clipped to [1 - low, 1 + high]. A tensor gives each token its own bound.
+
+        `log_ratio` takes the place of each token's own.
+        """
+        if log_ratio is None:
+            log_ratio = self.log_ratio(inputs.logprobs, inputs.old_logprobs)
+        ratio, advantages = log_ratio.exp(), inputs.advantages
         unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(min=1 - low).clamp(max=1 + high)
         is_clipped = clipped > unclipped
         loss = torch.where(is_clipped, clipped, unclipped)
@@ -33,3 +44,11 @@ class Clipped(Objective):
         result.metrics["clip_fraction"] = (ratio < 1 - low) | (ratio > 1 + high), inputs.mask
         result.metrics["approx_kl"] = log_ratio.square() / 2
         return result
+
+
+@torch.no_grad()
+def with_ratio_metrics(result: TokenLoss, inputs: LossInputs, config: AlgorithmConfig) -> TokenLoss:
+    """Add the clipped loss's metrics that an objective has not reported itself, so that any two runs compare."""
+    if result.metrics.keys() >= _RATIO_METRICS:
+        return result
+    return replace(result, metrics=Clipped(config).token_loss(inputs).metrics | result.metrics)

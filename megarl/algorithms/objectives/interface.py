@@ -21,7 +21,7 @@ class LossInputs:
         mask: True at response tokens and False at padding.
         logprobs: The policy's log-probs of the sampled tokens, with gradient.
         old_logprobs: The log-probs from before the rollout's first update, without gradient.
-        advantages: Each token's advantage. Without a critic it is constant along a row.
+        advantages: Each token's advantage. Without a critic or a teacher it is constant along a row.
         entropy: The policy's entropy. It has a gradient with `algorithm.entropy_coef` or `Needs.entropy_gradient`.
         ref_logprobs: The reference policy's log-probs, or None if the loss has no use for a reference.
         pass_number: Which of `Objective.passes` this is, counted from 0.
@@ -50,13 +50,14 @@ class TokenLoss:
         loss: Each token's loss, before aggregation.
         metrics: Values logged as `train/NAME`. A boolean tensor is logged as a fraction of all the rollout's tokens,
             and any other as its mean over the computed tokens. A pair `(values, mask)` is the mean over that mask.
-        counts: Boolean tensors, logged as `train/NAME` with their number of true tokens.
+            A plain number counts as that value at every token of the micro-batch.
+        counts: Boolean tensors, logged as `train/NAME` with their number of true tokens, or numbers, which are summed.
         kept: The tokens to aggregate, in place of the mask. `Objective.kept_lengths` must count them.
     """
 
     loss: Tensor
-    metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = field(default_factory=dict)
-    counts: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, Tensor | float | tuple[Tensor, Tensor]] = field(default_factory=dict)
+    counts: dict[str, Tensor | float] = field(default_factory=dict)
     kept: Tensor | None = None
 
 

@@ -1,4 +1,4 @@
-"""The `algorithm`, `critic` and `rise` sections of a config."""
+"""The `algorithm`, `critic`, `reference`, `teacher` and `rise` sections of a config."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -82,8 +82,8 @@ class AlgorithmConfig:
     )
     kl_coef: float = setting(
         0.0,
-        "Add the KL divergence from the reference policy to the loss with this weight. Above 0, a frozen copy of "
-        "`model.path` is loaded as the reference.",
+        "Add the KL divergence from the reference policy to the loss with this weight. The `reference` section says "
+        "which model that is.",
         at_least=0,
     )
     kl_estimator: KlEstimator = setting(
@@ -160,6 +160,19 @@ class AlgorithmConfig:
         above=0,
         at_most=1,
     )
+    sapo_tau_positive: float = setting(
+        1.0, "In SAPO, give the sigmoid this temperature where the advantage is positive.", above=0
+    )
+    sapo_tau_negative: float = setting(
+        1.05,
+        "In SAPO, give the sigmoid this temperature where the advantage is negative. A higher one fades sooner.",
+        above=0,
+    )
+    dppo_divergence: Literal["tv", "kl"] = setting(
+        "tv",
+        "In DPPO, measure how far a token's probability has moved by total variation (`tv`) or by `kl` divergence. "
+        "`algorithm.clip_high` limits a rise, and `algorithm.clip_low` a fall.",
+    )
     gamma: float = setting(
         1.0,
         "Discount later tokens' rewards by this factor per token under `algorithm.advantage=gae`.",
@@ -184,6 +197,16 @@ class AlgorithmConfig:
         "Pass these values to your own plug-ins. An objective or an advantage function reads them as `config.kwargs`, "
         "and an environment or a dialogue as `self.config.algorithm.kwargs`.",
     )
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the policy imitates given responses, so that it is evaluated by its loss on them."""
+        return self.objective == "sft"
+
+    @property
+    def uses_rewards(self) -> bool:
+        """Whether rewards have any effect on the updates."""
+        return self.advantage != "none" and not self.is_supervised
 
     @property
     def has_critic(self) -> bool:
@@ -239,6 +262,41 @@ class CriticConfig:
         above=0,
     )
     loss_scale: float = setting(0.5, "Multiply the critic's squared-error loss by this factor.", above=0)
+
+
+@dataclass
+class ReferenceConfig:
+    """This section chooses the frozen policy that `algorithm.kl_coef` and `algorithm.kl_reward` compare with."""
+
+    path: str | None = setting(
+        None,
+        "Use this model as the reference. It needs the policy's tokenizer, and may be of another family. `null` uses "
+        "a frozen copy of `model.path` or, with `lora.rank`, the policy with its adapters turned off.",
+    )
+
+
+@dataclass
+class TeacherConfig:
+    """These settings add a teacher to any method. See [Distillation](distillation.md)."""
+
+    path: str | None = setting(
+        None,
+        "Load this model on the trainer's ranks as a frozen teacher. It needs the policy's tokenizer, and may be of "
+        "another family. `null` loads none.",
+    )
+    url: str | None = setting(
+        None,
+        "Ask the running SGLang server at this address, such as `http://node7:30000`, for the teacher's log-probs. "
+        "The variable `TEACHER_API_KEY` holds its key. `null` asks no server.",
+    )
+    coef: float = setting(
+        1.0, "Add the teacher's log-prob minus the policy's old one to each token's advantage with this weight."
+    )
+    offload: bool = setting(False, "Offload the teacher's weights to host memory between its forward passes.")
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.path or self.url)
 
 
 @dataclass

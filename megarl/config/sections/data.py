@@ -30,6 +30,11 @@ class DataConfig:
         "Read the gold answer from this field of each record, with dots for a nested field. `null` looks for the "
         "usual names, such as `answer` and `ground_truth`.",
     )
+    response_key: str | None = setting(
+        None,
+        "Read the response that `sft` trains on from this field of each record, with dots for a nested field. `null` "
+        "takes a chat's own assistant messages, or looks for the usual names, such as `response` and `completion`.",
+    )
     template: str = setting(
         "{prompt}",
         "Wrap each plain prompt, or a chat's last user message, in this text. `{prompt}` stands for the prompt, and "

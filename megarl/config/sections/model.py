@@ -1,4 +1,4 @@
-"""The `model` and `fp8` sections of a config."""
+"""The `model`, `lora` and `fp8` sections of a config."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ class ModelConfig:
     path: str = setting(
         "",
         "Start from this model. It is required, and can be a Hugging Face name or folder, a folder from `megarl "
-        "convert`, or a megarl checkpoint.",
+        "convert`, a megarl checkpoint, or a PEFT adapter.",
     )
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "Hold the weights and compute in this precision. `auto` is `float32` on a CPU and `bfloat16` on a GPU."
@@ -34,6 +34,21 @@ class ModelConfig:
         "auto",
         "Train Qwen3.5's gated delta-net with the kernel of flash-linear-attention (`fla`), or in plain `torch`. "
         "`auto` is `fla` on a GPU, and otherwise `torch`.",
+    )
+
+
+@dataclass
+class LoraConfig:
+    """These settings train low-rank adapters on a frozen model. See [LoRA](lora.md)."""
+
+    rank: int | None = setting(
+        None, "Train adapters of this rank, and freeze everything else. `null` trains all the weights.", at_least=1
+    )
+    alpha: float = setting(32.0, "Scale each adapter's output by this value divided by `lora.rank`.", above=0)
+    targets: Literal["all"] | list[str] = setting(
+        "all",
+        "Put adapters on these modules, under PEFT's names, such as `[q_proj, v_proj]`. `all` is every projection of "
+        "attention, the MLPs and the experts.",
     )
 
 

@@ -46,15 +46,15 @@ class RolloutConfig:
     )
     top_p: float = setting(
         1.0,
-        "Sample only from the most likely tokens whose probabilities add up to this value. Log-probs are still those "
-        "of the full distribution.",
+        "Sample only from the most likely tokens whose probabilities add up to this value. Log-probs are those of the "
+        "full distribution, unless `train.sampling_mask` is set.",
         above=0,
         at_most=1,
     )
     top_k: int | None = setting(
         None,
-        "Sample only from this many of the most likely tokens. Log-probs are still those of the full distribution. "
-        "`null` sets no limit.",
+        "Sample only from this many of the most likely tokens. Log-probs are those of the full distribution, unless "
+        "`train.sampling_mask` is set. `null` sets no limit.",
         at_least=1,
     )
     deterministic: bool | Auto = setting(

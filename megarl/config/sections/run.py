@@ -139,6 +139,16 @@ class RunConfig:
         "Write the run's metrics, checkpoints and final model to this folder, and resume from it if it holds a "
         "checkpoint. `null` uses `runs/NAME`, where NAME is the config file's name without its suffix.",
     )
+    branch_from: str | None = setting(
+        None,
+        "Begin a new folder from this checkpoint of another run, with its step, its weights and Adam's state. `null` "
+        "begins at step 0 from `model.path`.",
+    )
+    branch_keeps_data: bool = setting(
+        True,
+        "Keep the place in the data that `run.branch_from` had reached. `false` starts the data afresh, and so allows "
+        "another `data.train` or `run.seed`.",
+    )
     steps: int | None = setting(
         None,
         "Train for this many rollout steps. With `run.epochs` too, the first limit ends the run. `null` leaves the "
@@ -152,7 +162,9 @@ class RunConfig:
         at_least=1,
     )
     seed: int = setting(
-        0, "Derive the order of the data, the sampling seeds and the critic's initial head from this seed.", at_least=0
+        0,
+        "Derive the order of the data, the sampling seeds and the initial adapters and value head from this seed.",
+        at_least=0,
     )
     save_every: int | None = setting(
         None,

@@ -16,6 +16,9 @@ class TrainConfig:
         "on the whole rollout.",
         at_least=1,
     )
+    passes: int = setting(
+        1, "Go through each rollout's mini-batches this many times, in the same order. A critic does too.", at_least=1
+    )
     max_tokens: int = setting(
         8192,
         "Pack at most this many tokens into a micro-batch, for each context-parallel rank. A longer row runs alone. "
@@ -29,6 +32,11 @@ class TrainConfig:
         False,
         "Send each token through the experts that the sampler chose for it, in place of the policy's own choice. "
         "`auto` does so if the model has experts, unless `rollout.replay` has rows that were saved without routes.",
+    )
+    sampling_mask: bool = setting(
+        False,
+        "Normalize every log-prob over the tokens that `rollout.top_k` and `rollout.top_p` left to the sampler, so "
+        "that the trained distribution is the sampled one. It needs a `rollout.top_k` of at most 1024.",
     )
     head_chunk: int | Auto = setting(
         "auto",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megarl.core.records import Ints, Row, Sampling
 from megarl.core.routes import compact_routes
+from megarl.core.sampling_masks import mask_fields
 from megarl.engines.interface import EngineSettings, stop_window
 from megarl.engines.local.forward import BatchForward
 from megarl.platform.seeded_sampling import draw
@@ -24,6 +25,7 @@ class Request:
     sampling: Sampling
     seed: int
     output: list[tuple[int, float, int]] = field(default_factory=list)  # (token, log-prob, weight version)
+    kept: list[tuple[list[int], float]] = field(default_factory=list)  # With masks: (ids, log-prob among them)
 
     @property
     def context(self) -> Ints:
@@ -50,7 +52,7 @@ def decode(
     while not cancelled.is_set():
         lengths = [len(requests[n].prompt_ids) + len(outputs[n]) for n in live]
         unfinished = []
-        for row, sampled in enumerate(_sample(logits, [requests[n] for n in live], lengths)):
+        for row, sampled in enumerate(_sample(logits, [requests[n] for n in live], lengths, settings.returns_masks)):
             request, output = requests[live[row]], outputs[live[row]]
             output.append((*sampled, version))
             has_stopped = _has_stopped(output, request.sampling, tokenizer)
@@ -59,10 +61,9 @@ def decode(
                 columns = ids.astype(np.int32), logprobs.astype(np.float32)
                 if (routes := forward.routes(live[row])) is not None and architecture.experts:
                     routes = compact_routes(routes, architecture.experts.count)
-                yield (
-                    live[row],
-                    Row(request.prompt_ids, *columns, not has_stopped, versions.astype(np.int32), routes=routes),
-                )
+                fields = mask_fields(*zip(*request.kept, strict=True)) if request.kept else {}
+                finished = Row(request.prompt_ids, *columns, not has_stopped, versions.astype(np.int32), fields, routes)
+                yield live[row], finished
             else:
                 unfinished.append(row)
         if not unfinished:
@@ -80,7 +81,9 @@ def _has_stopped(output: list[tuple[int, float, int]], sampling: Sampling, token
     return any(text in tail for text in sampling.stop_strings)
 
 
-def _sample(logits: Tensor, requests: list[Request], positions: list[int]) -> Iterator[tuple[int, float]]:
+def _sample(
+    logits: Tensor, requests: list[Request], positions: list[int], records_masks: bool
+) -> Iterator[tuple[int, float]]:
     """Sample from logits of [rows, vocabulary]. Return each row's token, and its log-prob before top-p and top-k."""
     temperatures = logits.new_tensor([[r.sampling.temperature or 1.0] for r in requests], dtype=torch.float32)
     logprobs = (logits / temperatures).log_softmax(-1)
@@ -89,6 +92,9 @@ def _sample(logits: Tensor, requests: list[Request], positions: list[int]) -> It
         _apply_top_k_top_p(row, request.sampling)
     # SGLang seeds a draw with the position of the token before it, and both engines must draw the same tokens.
     tokens = draw(weights, [request.seed for request in requests], [position - 1 for position in positions])
+    for row, token, request in zip(weights, tokens, requests, strict=True) if records_masks else ():
+        if request.sampling.top_k:
+            request.kept.append((row.nonzero()[:, 0].tolist(), (row[token] / row.sum()).log().item()))
     return zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
 
 

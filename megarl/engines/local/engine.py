@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from pathlib import Path
 from threading import Event
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from megarl.checkpoint.model_folder import ModelFolder
@@ -20,6 +22,7 @@ from megarl.core.errors import RunError
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings
 from megarl.engines.local import linear_attention
+from megarl.engines.local.adapters import attach_adapters
 from megarl.engines.local.decoding import Request, decode
 from megarl.engines.local.forward import ATTENTION, attention
 from megarl.engines.weight_group import broadcast, join_group
@@ -56,11 +59,15 @@ class LocalEngine:
         self._batches: asyncio.Task[None] | None = None
         self._interrupt, self._version = Event(), 0
         self._groups: dict[str, Any] = {}
+        self._adapters: list[RemovableHandle] = []
+        self._is_whole = asyncio.Event()  # A base model must not sample without its adapters.
         self._random = random.Random(settings.seed)
 
     async def start(self) -> None:
         self._model = await self._in_thread(self._load)
         self._tokenizer = self._settings.model.load_tokenizer() if self._settings.reads_text else None
+        if not self._settings.lora:
+            self._is_whole.set()
 
     async def restart(self, model: ModelFolder) -> None:
         raise RunError("The local engine runs inside its worker, and cannot be replaced. Run the command again.")
@@ -80,6 +87,7 @@ class LocalEngine:
         """Do nothing, since a batch finds its shared prompts itself."""
 
     async def generate(self, prompt_ids: Ints, sampling: Sampling, seed: int | None) -> Row:
+        await self._is_whole.wait()
         future: asyncio.Future[Row] = asyncio.get_running_loop().create_future()
         self._queue.append(
             (Request(prompt_ids, sampling, self._random.getrandbits(63) if seed is None else seed), future)
@@ -101,6 +109,14 @@ class LocalEngine:
 
     async def load_handles(self, handles: list[str], version: int) -> None:
         raise RunError(_CANNOT_SHARE)
+
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        assert self._settings.lora
+        for handle in self._adapters:
+            handle.remove()
+        self._adapters = await self._in_thread(attach_adapters, self._model, folder, self._settings.lora.scale)
+        self._version = version
+        self._is_whole.set()
 
     async def end_update(self) -> None:
         self._busy.release()

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from megarl.checkpoint.model_folder import ModelFolder
 from megarl.core.errors import RunError, ServerLost
 from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.core.routes import checked_routes
+from megarl.core.sampling_masks import mask_fields
 from megarl.engines.interface import EngineSettings, stop_window
 from megarl.engines.sglang.attention_ranks import AttentionRanks
 from megarl.engines.sglang.client import ServerClient
 
 # SGLang's weights checker would scramble this buffer of M-RoPE, which no weight sync restores.
 _NOT_WEIGHTS = ["rotary_emb.axis_map"]
+_ADAPTER = "policy"
 
 
 class SglangEngine:
@@ -28,15 +31,17 @@ class SglangEngine:
         self._settings, self._slots = settings, asyncio.Semaphore(settings.concurrency)
         self._has_weights, self._is_released = asyncio.Event(), False
         self._attention_ranks = AttentionRanks(settings.attention_dp)
+        self._has_adapter, self._pauses = False, 0
         self.server: ServerClient | None = None
 
     async def start(self) -> None:
         self.server = ServerClient(self._settings)
         await self.server.wait_until_ready()
-        self._has_weights.set()
+        if not self._settings.lora:
+            self._has_weights.set()
 
     async def restart(self, model: ModelFolder) -> None:
-        self._is_released = False
+        self._is_released = self._has_adapter = False
         self._has_weights.clear()
         await self.stop()
         self.server = ServerClient(replace(self._settings, model=model))
@@ -62,14 +67,16 @@ class SglangEngine:
         logprobs: list[float] = []
         versions: list[int] = []
         routes: list[Ints] = []
-        has_stopped = False
+        kept: list[list[int]] = []
+        kept_logprobs: list[float] = []
+        has_stopped, returns_masks = False, self._settings.returns_masks and bool(sampling.top_k)
         # SGLang also stops at the model's own EOS ids. If those are not in `stop_ids`, the response is continued.
         while not has_stopped and len(ids) < sampling.max_new_tokens:
             parameters = _parameters(sampling, seed) | {"max_new_tokens": sampling.max_new_tokens - len(ids)}
             context = prompt_ids.tolist() + ids
-            options: dict[str, Any] = {}
+            options: dict[str, Any] = {"return_sampling_mask": True} if returns_masks else {}
             if self._settings.returns_routes:
-                options = {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, routes))}
+                options |= {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, routes))}
             reply = await self._generate(context, sampling_params=parameters, return_logprob=True, **options)
             meta = reply["meta_info"]
             ids += reply["output_ids"]
@@ -79,7 +86,10 @@ class SglangEngine:
             if not len(ids) == len(logprobs) == len(versions):
                 assert self.server
                 raise self.server.process.error("sent tokens without their log-probs or weight versions")
-            if options:
+            if returns_masks:
+                kept += meta["output_token_sampling_mask"]
+                kept_logprobs += meta["output_token_sampling_logprobs"]
+            if self._settings.returns_routes:
                 routes.append(self._routes(meta, len(prompt_ids) + len(ids) - 1 - sum(map(len, routes))))
             finish = meta["finish_reason"]
             has_stopped = ids[-1] in sampling.stop_ids or isinstance(finish.get("matched"), str)
@@ -87,6 +97,8 @@ class SglangEngine:
                 break
         columns = np.array(ids, np.int32), np.array(logprobs, np.float32)
         row = Row(prompt_ids, *columns, not has_stopped, np.array(versions, np.int32))
+        if returns_masks:
+            row = replace(row, fields=mask_fields(kept, kept_logprobs))
         return replace(row, routes=np.concatenate(routes)) if routes else row
 
     async def join_group(self, address: GroupAddress, rank: int) -> None:
@@ -106,14 +118,15 @@ class SglangEngine:
         await self._pause()
         await self.post("release_memory_occupation")
         self._is_released = True
-        if not self._settings.gpus:
+        if not self._settings.gpus and not self._settings.lora:
             await self.scramble()  # On a CPU nothing is freed, which would hide a push that missed a weight.
 
     async def begin_update(self) -> None:
         await self._pause()
         if self._is_released:
             await self.post("resume_memory_occupation", tags=["weights"])
-        await self.post("begin_weight_update")
+        if not self._settings.lora:
+            await self.post("begin_weight_update")
 
     async def receive(self, group: str, specs: list[TensorSpec], version: int) -> None:
         names, dtypes, shapes = zip(*((spec.name, spec.dtype, spec.shape) for spec in specs), strict=True)
@@ -129,8 +142,17 @@ class SglangEngine:
     async def load_handles(self, handles: list[str], version: int) -> None:
         await self._update_weights("tensor", version, serialized_named_tensors=handles)
 
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        if self._has_adapter:
+            await self.post("unload_lora_adapter", lora_name=_ADAPTER)
+        self._has_adapter = False
+        await self.post("load_lora_adapter", lora_name=_ADAPTER, lora_path=str(folder))
+        self._has_adapter = True
+        await self.post("update_weight_version", new_version=str(version), abort_all_requests=False)
+
     async def end_update(self) -> None:
-        await self.post("end_weight_update")
+        if not self._settings.lora:
+            await self.post("end_weight_update")
         if self._is_released:
             await self.post("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
             self._is_released = False
@@ -166,8 +188,12 @@ class SglangEngine:
         )
 
     async def _pause(self) -> None:
-        """Pause generation. `retract` puts running requests back in the queue, so that the cache can be flushed."""
-        await self.post("pause_generation", mode="retract")
+        """Pause generation. `retract` puts running requests back in the queue, so that the cache can be flushed.
+
+        A request keeps the adapter that it began with. With LoRA it is therefore ended, and `generate` continues it.
+        """
+        self._pauses += 1
+        await self.post("pause_generation", mode="abort" if self._settings.lora else "retract")
 
     async def _update_weights(self, source: str, version: int, **body: Any) -> None:
         options = {"load_format": "flattened_bucket", "weight_version": str(version), "flush_cache": False}
@@ -175,18 +201,34 @@ class SglangEngine:
 
     async def _generate(self, input_ids: list[int], starts_group: bool = False, **body: Any) -> Any:
         """Call /generate. If the server is lost, wait until its replacement has weights, and call again."""
+        if self._settings.lora:  # Without it, SGLang would silently sample from the base model.
+            body["lora_path"] = _ADAPTER
         async with self._slots:
             while True:
                 await self._has_weights.wait()
-                server = self.server
+                server, pauses = self.server, self._pauses
                 assert server
                 with contextlib.suppress(ServerLost), self._attention_ranks.route(input_ids, starts_group) as rank:
                     reply = await server.post("generate", input_ids=input_ids, routed_dp_rank=rank, **body)
                     if (finish := reply["meta_info"]["finish_reason"])["type"] != "abort":
                         return reply
+                    if self._settings.lora and pauses != self._pauses:
+                        if _can_be_continued(reply, body):
+                            return reply
+                        continue
                     await server.mark_lost(f"broke off a response ({finish})")
                 if self.server is server:
                     self._has_weights.clear()
+
+
+def _can_be_continued(reply: dict[str, Any], request: dict[str, Any]) -> bool:
+    """Return whether a response that a pause cut short has tokens, and all that was asked for with each of them."""
+    meta, count = reply["meta_info"], len(reply.get("output_ids") or ())
+    counts = [len(meta.get("output_token_logprobs") or ())]
+    counts.append(sum(span["end"] - span["start"] for span in meta.get("weight_versions") or ()))
+    if request.get("return_sampling_mask"):
+        counts.append(len(meta.get("output_token_sampling_mask") or ()))
+    return count > 0 and set(counts) == {count} and not request.get("return_routed_experts")
 
 
 def _parameters(sampling: Sampling, seed: int | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.core.system.network import LOOPBACK
 from megarl.engines.interface import EngineSettings
+from megarl.models.lora import Lora, sglang_modules
 from megarl.planning.server_layout import ServerLayout, named_flags
 from megarl.planning.server_sizing import decode_graph_batch, max_running_requests, memory_fraction
 
@@ -24,7 +25,7 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
     awaits_push = settings.model.is_megatron or settings.quantization or settings.is_shared  # It need not read weights.
     flags: dict[str, Any] = {
         "model_path": settings.model.path,
-        "load_format": "dummy" if awaits_push else "auto",
+        "load_format": "dummy" if awaits_push and not settings.lora else "auto",
         "host": LOOPBACK,
         "port": settings.ports[0],
         "nccl_port": settings.ports[1],
@@ -47,6 +48,8 @@ def server_flags(settings: EngineSettings) -> dict[str, Any]:
         flags["enable_return_routed_experts"] = True
         if settings.capability >= (10, 0) and not user_flags.get("moe_a2a_backend"):
             flags["moe_runner_backend"] = "triton"  # Its default there routes inside the kernel, and reports nothing.
+    if settings.lora:
+        flags |= _lora_flags(settings, settings.lora)
     if settings.gpus:
         flags |= _gpu_flags(settings, layout, user_flags)
     else:
@@ -101,6 +104,19 @@ def _parallel_flags(settings: EngineSettings, layout: ServerLayout, user_flags: 
         flags |= {"nnodes": len(settings.addresses), "node_rank": settings.node_rank}
         flags["dist_init_addr"] = f"{settings.addresses[0]}:{settings.ports[1]}"
     return flags
+
+
+def _lora_flags(settings: EngineSettings, lora: Lora) -> dict[str, Any]:
+    """Return the flags of a server that holds one adapter at a time."""
+    return {
+        "enable_lora": True,
+        "max_lora_rank": lora.rank,
+        "lora_target_modules": list(sglang_modules(lora)),
+        "max_loras_per_batch": 1,
+        "lora_strict_loading": True,  # Without it, a tensor that matches no layer is skipped.
+        "lora_backend": None if settings.gpus else "torch_native",
+        "enable_weights_cpu_backup": bool(settings.gpus and settings.is_shared),  # No push restores the base model.
+    }
 
 
 def _gpu_flags(settings: EngineSettings, layout: ServerLayout, user_flags: dict[str, Any]) -> dict[str, Any]:

@@ -41,10 +41,11 @@ _SCHEMA = pa.schema(
         "transcript": pa.string(),
         "fields": pa.list_(_FIELD),
         "routes": _FIELD,
+        "extras": pa.map_(pa.string(), pa.float64()),
     }
 )
 _ARRAYS = ("prompt_ids", "output_ids", "logprobs")
-_NOT_READ = ("source", "response", "weight_version", "weight_versions", "transcript")  # A replay does not use these.
+_NOT_READ = ("response", "weight_version", "weight_versions", "transcript")  # A replay does not use these.
 
 
 def write_part(path: Path, groups: Iterable[NumberedRecords]) -> list[int]:
@@ -145,6 +146,8 @@ def _read_row_group(file: Any, row_group: int) -> list[dict[str, Any]]:
         fields = record.get("fields")
         if isinstance(fields, list) and all(isinstance(field, dict) for field in fields):
             record["fields"] = {field.get("name"): field | {"values": _values(field)} for field in fields}
+        if hasattr(table.schema.field("extras").type if "extras" in names else None, "item_type"):  # A map.
+            record["extras"] = dict(record["extras"] or ())
         if isinstance(routes := record.get("routes"), dict):
             routes["values"] = _values(routes)
     return records

@@ -7,11 +7,12 @@ Each record has its own `format_version`, which is the oldest that can hold the 
    nested list of values. A version 1 reader ignores keys that it does not know, so without a new version it would
    train without the fields and not say so. In version 1 `fields` is still such a key, and is ignored.
 3. Adds `routes`, the sampler's experts for routing replay, written like a field.
+4. Adds `extras`, the further numbers that the reward reported, which an advantage function can read.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ from megarl.core.records import Floats, Group, Ints, Row, Score
 from megarl.core.routes import checked_routes
 from megarl.models.architecture import Architecture
 
-FORMAT_VERSION = 3  # The newest that can be read.
-_VERSION_WITHOUT_FIELDS, _VERSION_WITH_FIELDS, _VERSION_WITH_ROUTES = 1, 2, 3
+FORMAT_VERSION = 4  # The newest that can be read.
+_VERSION_WITHOUT_FIELDS, _VERSION_WITH_FIELDS, _VERSION_WITH_ROUTES, _VERSION_WITH_EXTRAS = 1, 2, 3, 4
 _FIELD_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integers, and floats.
 
 
@@ -37,6 +38,7 @@ class SavedRow:
     score: Score
     kind: str
     answer: str
+    source: str = ""
 
 
 def group_records(group: Group, number: int, first_episode: int, weight_version: int) -> Iterator[dict[str, Any]]:
@@ -69,7 +71,14 @@ def group_records(group: Group, number: int, first_episode: int, weight_version:
                 record["fields"] = {name: _array_record(array) for name, array in row.fields.items()}
             if row.routes is not None:
                 record |= {"format_version": _VERSION_WITH_ROUTES, "routes": _array_record(row.routes)}
+            if episode.score.extras:
+                record |= {"format_version": _VERSION_WITH_EXTRAS, "extras": _as_floats(episode.score.extras)}
             yield record
+
+
+def _as_floats(extras: dict[str, Any]) -> dict[str, float]:
+    """An environment may have put NumPy's numbers into its score."""
+    return {str(name): float(value) for name, value in extras.items()}
 
 
 def _array_record(array: NDArray[Any]) -> dict[str, Any]:
@@ -86,6 +95,7 @@ class RowParser:
     model: Architecture
     correct_at: float  # Where a record lacks `correct`, a reward of at least this is correct.
     reads_routes: bool = False  # Every record must have routes. Otherwise they are ignored.
+    needs_reward: bool = True  # If not, a record without one has a reward of 0.
 
     def __call__(self, values: dict[str, Any], place: str) -> SavedRow:
         """Return the row of the record at `place`, or raise a UserError that names that place."""
@@ -103,7 +113,10 @@ class RowParser:
                 f"{place}: the row has {length} tokens, and the model's context has {self.model.context}. Remove the "
                 "row, or set model.path to the model that sampled it."
             )
-        score, logprobs = record.score(self.correct_at), record.logprobs(len(output))
+        logprobs, has_reward = record.logprobs(len(output)), values.get("reward") is not None
+        score = record.score(self.correct_at) if has_reward or self.needs_reward else Score(0.0)
+        if version >= _VERSION_WITH_EXTRAS:
+            score = replace(score, extras=record.extras())
         fields = record.fields(len(output)) if version >= _VERSION_WITH_FIELDS else {}
         routes = record.routes(self.model, length - 1) if self.reads_routes else None
         return SavedRow(
@@ -113,6 +126,7 @@ class RowParser:
             score,
             str(record.values.get("kind") or ""),
             str(record.values.get("answer")),
+            str(record.values.get("source") or ""),
         )
 
 
@@ -142,6 +156,12 @@ class _Record:
             raise UserError(f"{self.place}: `reward` must be finite, not {reward}.")
         correct = bool(self.values.get("correct", reward >= correct_at))
         return Score(float(reward), correct, "timeout" if self.values.get("status") == "timeout" else "ok")
+
+    def extras(self) -> dict[str, float]:
+        extras = self.typed("extras", (dict, type(None)), "an object with a number for each name") or {}
+        if not set(map(type, extras.values())) <= {int, float, bool}:
+            raise UserError(f"{self.place}: `extras` must hold a number for each name.")
+        return {name: float(value) for name, value in extras.items()}
 
     def logprobs(self, tokens: int) -> Floats | None:
         saved = self.typed("logprobs", (list, np.ndarray, type(None)), "a list of numbers")

@@ -26,6 +26,7 @@ class Evaluation:
     metrics: Metrics
     failure: str  # The most common reason why its episodes failed, or "" if none did.
     has_scores: bool  # False if every episode failed.
+    rows: Rollout | None = None  # Supervised data, whose loss the trainer adds to the metrics.
 
 
 class RolloutSource(Protocol):

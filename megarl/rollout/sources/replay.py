@@ -18,6 +18,7 @@ from megarl.rollout.saved.formats import Address, format_of
 from megarl.rollout.saved.records import RowParser, SavedRow
 from megarl.rollout.sources.interface import Evaluation, OfflineSource, SourceInfo
 from megarl.rollout.sources.ranks import ONE_RANK, Ranks
+from megarl.rollout.sources.supervised import HeldOut
 
 _CHECKED_BYTES = 32 * 2**20  # About this much of the first file is checked before the ranks start.
 
@@ -34,11 +35,13 @@ class Replay:
         cursor: DataCursor,
         ranks: Ranks = ONE_RANK,
         copy_to: Path | None = None,
+        held_out: HeldOut | None = None,
     ) -> None:
         """`cursor` is passed on unchanged, since no prompt is drawn. Each file is copied to `copy_to` as it is used."""
         self._config, self._cursor, self._ranks, self._copy_to = config, cursor, ranks, copy_to
-        self._files = _replay_files(config)
-        self._parse = RowParser(model, config.reward.correct_at, bool(config.train.routing_replay))
+        self._files, self._held_out = _replay_files(config), held_out
+        reads_routes, needs_reward = bool(config.train.routing_replay), config.algorithm.uses_rewards
+        self._parse = RowParser(model, config.reward.correct_at, reads_routes, needs_reward)
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
@@ -67,13 +70,16 @@ class Replay:
     @classmethod
     def for_rank(cls, job: Job, ranks: Ranks) -> Self:
         copy_to = job.folder.rollouts if job.config.run.save_rollouts and ranks.rank == 0 else None
-        return cls(job.config, job.model.architecture, job.state.cursor, ranks, copy_to)
+        held_out = HeldOut(job, ranks) if job.config.data.eval else None  # Only `sft` may have any.
+        return cls(job.config, job.model.architecture, job.state.cursor, ranks, copy_to, held_out)
 
     def open(self) -> SourceInfo:
-        return SourceInfo(len(self._files), [])
+        return SourceInfo(len(self._files), self._held_out.open() if self._held_out else [])
 
     def evaluate(self, step: int) -> Evaluation:
-        raise UserError("rollout.replay starts no engine, so nothing can be evaluated.")
+        if not self._held_out:
+            raise UserError("rollout.replay starts no engine, so nothing can be evaluated.")
+        return self._held_out.evaluation()
 
     def next(self, step: int) -> Rollout:
         """Check and index the step's file. Each rank does that for its share, with one group's tokens at a time."""
@@ -164,7 +170,8 @@ def _summarize(group: list[SavedRow], path: Path) -> tuple[GroupMetadata, list[O
         outcomes.append(Outcome.of(first.score, [group[n].row for n in numbers], kind=first.kind, answer=first.answer))
     episode_of = {number: episode for episode, numbers in enumerate(episodes) for number in numbers}
     rewards = [saved.score.reward or 0.0 for saved in group]
-    return describe_group([saved.row for saved in group], [episode_of[n] for n in range(len(group))], rewards), outcomes
+    rows, extras = [saved.row for saved in group], [saved.score.extras for saved in group]
+    return describe_group(rows, [episode_of[n] for n in range(len(group))], rewards, group[0].source, extras), outcomes
 
 
 def _rows_by_episode(group: list[SavedRow], path: Path) -> list[list[int]]:

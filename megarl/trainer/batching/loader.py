@@ -26,6 +26,7 @@ class MicroBatchLoader:
     share_prefixes: bool
     timing: Callable[[], AbstractContextManager[None]]  # Wraps the part of the work that the pass waits for.
     route_counts: Tensor | None = None  # Set if the model replays the rows' routes. See `ReplayedRoutes.counts`.
+    uses_masks: bool = False  # Log-probs are normalized over the rows' sampling masks.
 
     def __len__(self) -> int:
         return len(self.planned)
@@ -56,4 +57,5 @@ class MicroBatchLoader:
     def _pack(self, number: int) -> PackedRows:
         row_numbers = self.planned[number]
         rows = [self.rows[row] for row in row_numbers]
-        return pack_rows(row_numbers, rows, self.model, self.share_prefixes, self.route_counts is not None)
+        replays_routes = self.route_counts is not None
+        return pack_rows(row_numbers, rows, self.model, self.share_prefixes, replays_routes, self.uses_masks)

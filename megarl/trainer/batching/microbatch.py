@@ -1,7 +1,7 @@
 """Turning a micro-batch's rows into the tensors that this rank feeds its model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megarl.core.records import Floats, Ints, Row
 from megarl.core.routes import sharing_keys
+from megarl.core.sampling_masks import stacked_masks
 from megarl.models.attention.pieces import Piece, cut_into_pieces, plan_pieces
 from megarl.models.attention.tree import QueryRun, plan_blocks
 from megarl.models.attention.varlen import plan_runs
@@ -35,6 +36,7 @@ class Predictions:
     positions: Tensor  # [local pairs]: each one's position among this rank's tokens.
     targets: Tensor  # [local pairs]: each one's next token.
     index_of_token: Tensor  # [rows, longest response]: each output token's pair, or `count` past the row's end.
+    kept: Tensor | None = None  # [local pairs, width]: each one's sampling mask. With masks, no two rows share a pair.
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,16 @@ class PackedRows:
     pieces: list[Piece]  # Empty unless the model has linear attention.
     gathered_at: Ints  # [packed tokens]
     routes: PackedRoutes | None
+    kept: Ints | None
 
 
 def pack_rows(
-    row_numbers: Ints, rows: Sequence[Row], model: Model, share_prefixes: bool, replays_routes: bool = False
+    row_numbers: Ints,
+    rows: Sequence[Row],
+    model: Model,
+    share_prefixes: bool,
+    replays_routes: bool = False,
+    uses_masks: bool = False,
 ) -> PackedRows:
     """Pack rows into a prefix tree, and return this context-parallel rank's part. Any thread may call this."""
     layout = model.layout
@@ -97,7 +105,7 @@ def pack_rows(
 
     lengths = np.array([len(row.output_ids) for row in rows], np.int64)
     mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
-    offsets, targets, index_of_token = _distinct_predictions(tree, rows, mask)
+    offsets, targets, index_of_token = _predictions(tree, rows, mask, merges=not uses_masks)
     owners, positions = np.divmod(gathered_at[offsets], len(local))
     owned = np.flatnonzero(owners == context_rank)
     query_key_pairs = int(tree.positions[: tree.size].sum()) + tree.size
@@ -116,6 +124,7 @@ def pack_rows(
         pieces=cut_into_pieces(segments) if model.architecture.linear_attention else [],
         gathered_at=gathered_at,
         routes=pack_routes(rows, tree, local, model) if replays_routes else None,
+        kept=stacked_masks(rows)[owned] if uses_masks else None,
     )
 
 
@@ -130,6 +139,8 @@ def upload(packed: PackedRows, model: Model, route_counts: Tensor | None = None)
         return to_device(array, device)
 
     predictions = Predictions(packed.prediction_count, *map(tensor, packed.predictions))
+    if packed.kept is not None:
+        predictions = replace(predictions, kept=tensor(packed.kept))
     bounds, runs = tensor(np.array([0, packed.padded_size], np.int32)), packed.runs
     attention = TreeParams(
         qkv_format="thd",
@@ -146,12 +157,13 @@ def upload(packed: PackedRows, model: Model, route_counts: Tensor | None = None)
     return MicroBatch(packed.row_numbers, packed.size, packed.flops, tokens, attention, predictions, mask)
 
 
-def _distinct_predictions(tree: Tree, rows: Sequence[Row], mask: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
-    """Return each distinct pair's offset in the tree and its next token, and `Predictions.index_of_token`."""
+def _predictions(tree: Tree, rows: Sequence[Row], mask: NDArray[np.bool_], merges: bool) -> tuple[Ints, Ints, Ints]:
+    """Return each pair's offset and next token, and `Predictions.index_of_token`. `merges` makes equal pairs one."""
     # An output token is predicted from the token before it. Both go into one integer, which np.unique can compare.
     offsets = [path[len(row.prompt_ids) - 1 :] for path, row in zip(tree.paths, rows, strict=True)]
     pairs = [row_offsets << 32 | row.output_ids for row_offsets, row in zip(offsets, rows, strict=True)]
-    distinct, inverse = np.unique(np.concatenate([np.zeros(0, np.int64), *pairs]), return_inverse=True)
+    every = np.concatenate([np.zeros(0, np.int64), *pairs])
+    distinct, inverse = np.unique(every, return_inverse=True) if merges else (every, np.arange(len(every)))
     index_of_token = np.full(mask.shape, len(distinct))
     index_of_token[mask] = inverse
     return distinct >> 32, distinct & 0xFFFFFFFF, index_of_token

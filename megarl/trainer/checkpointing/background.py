@@ -18,7 +18,7 @@ def choose_background(job: Job, has_rollback_copy: bool, report: Callable[[Event
     host = host_bytes(config, model, layout, job.placement.is_shared, job.on_gpu)
     rank_bytes = host["offloaded"] + host["rollback"] * has_rollback_copy + host["checkpoint"]
     if not job.on_gpu:  # A CPU rank's own weights, gradients and optimizer are in host memory too.
-        own = max(sum(state_bytes(model, layout, job.dtype, stage).values()) for stage in range(layout.pp))
+        own = max(sum(state_bytes(model, layout, job.dtype, stage, job.lora).values()) for stage in range(layout.pp))
         rank_bytes += own * (1 + config.algorithm.has_critic)
     needed, available = rank_bytes * job.placement.max_ranks_per_node(), min(m.host_bytes for m in job.machines)
     if needed <= (USABLE_HOST_FRACTION if job.on_gpu else _CPU_HOST_FRACTION) * available:

@@ -8,7 +8,7 @@ from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
 
 from megarl.checkpoint.megatron_files import MegatronReader
 from megarl.checkpoint.slices import state_prefix
-from megarl.models.weight_table import weight_table
+from megarl.models.lora import saved_table
 from megarl.planning.job import Resume
 from megarl.trainer.checkpointing.local_slices import slices_to_load
 from megarl.trainer.collectives import run_on_all_ranks
@@ -21,7 +21,7 @@ def load_optimizers(trainer: Trainer, resume: Resume) -> None:
     """Load each optimizer's state and step count. Every rank calls this, and reads only its own shard."""
     for learner in trainer.learners:
         folder, optimizer = resume.folder if learner is trainer.policy else resume.folder.critic(), learner.optimizer
-        reader = MegatronReader(folder.path, folder.architecture)
+        reader = MegatronReader(folder.path, folder.architecture, learner.model.lora)
         reader.check_runs_no_code()
         with optimizer.state_on_device(changes=True):
             if resume.optimizer_format == "fixed_layout":
@@ -35,7 +35,7 @@ def load_optimizers(trainer: Trainer, resume: Resume) -> None:
 def _load_slices(learner: Learner, reader: MegatronReader) -> None:
     """Load state that is stored in the weights' shapes, whatever layout and dtype it was saved with."""
     optimizer, prefixes = learner.optimizer, {name: state_prefix(name) for name in MOMENTS}
-    was_rounded = reader.dtype(weight_table(learner.model.architecture)[0]) != torch.float32
+    was_rounded = reader.dtype(saved_table(learner.model.architecture, learner.model.lora)[0]) != torch.float32
     if was_rounded or optimizer.has_master_copy:
         prefixes[MASTER] = state_prefix(MASTER) if was_rounded else ""  # Float32 weights are their own masters.
 

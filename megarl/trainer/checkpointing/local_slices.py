@@ -49,7 +49,7 @@ def slices_to_save(learner: Learner) -> Iterator[LocalSlice]:
             yield LocalSlice(part, parameter, start)
             for name in _state_names(learner):
                 yield LocalSlice(replace(part, prefix=state_prefix(name)), state[name], start - owned.start)
-    if tp_rank == parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+    if tp_rank == parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0 and not learner.model.lora:
         for weight, buffer in learner.model.weights():
             if weight.is_frozen:
                 yield LocalSlice(Slice(weight, tuple(map(range, weight.shape))), buffer, 0)

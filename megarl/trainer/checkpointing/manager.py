@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from megarl.checkpoint.manifest import DamagedCheckpoint, read_manifest, record_metrics
 from megarl.config.show import differences, to_yaml, tree_to_yaml
-from megarl.core.errors import MegarlError
+from megarl.core.errors import MegarlError, UserError
 from megarl.core.files import atomic_write, step_name
 from megarl.core.records import Event, Notice
 from megarl.planning.job import Job, RunState
 from megarl.trainer.checkpointing.retention import Retention
 from megarl.trainer.checkpointing.saving import CheckpointWriter
-from megarl.trainer.checkpointing.writers import export_hf, store_model_files
+from megarl.trainer.checkpointing.writers import export_adapters, export_hf, store_model_files
 from megarl.trainer.collectives import first_of, is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
 from megarl.trainer.trainer import Trainer
 
@@ -61,11 +61,16 @@ class CheckpointManager:
     def prepare_folder(self, total_steps: int) -> None:
         """Set aside whatever the run's folder holds past the resumed step, and record the config and tokenizer."""
         job, step = self._job, self._job.state.step
-        is_finished = job.resume is not None and step >= total_steps
+        is_finished, is_branch = job.resume is not None and step >= total_steps, job.resume and job.resume.is_branch
+        if is_finished and is_branch:
+            raise UserError(
+                f"run.branch_from is at step {step}, where this run ends. Raise run.steps or run.epochs, which count "
+                "from the start of the run that it branches from."
+            )
         config_yaml = run_on_rank_zero(self._finished_config) if is_finished else to_yaml(job.config)
-        if aside := run_on_rank_zero(lambda: job.folder.rewind(step or None, config_yaml)):
+        if aside := run_on_rank_zero(lambda: job.folder.rewind(None if is_branch else step or None, config_yaml)):
             self._report(Notice(f"what the folder held past step {step} is now in {aside}"))
-        if job.resume:  # The launcher has verified this checkpoint.
+        if job.resume and not is_branch:  # The launcher has verified this checkpoint.
             run_on_rank_zero(lambda: self._retention.mark_intact(self._checkpoint(step)))
         store_model_files(job)
 
@@ -91,11 +96,12 @@ class CheckpointManager:
         export_hf(self._job, self._trainer.policy.model, path)
 
     def export_final(self, step: int) -> None:
-        """Export the policy to hf/, unless that already holds this step from an earlier launch."""
+        """Export the policy to hf/ and any adapters to adapter/, unless an earlier launch has done so at this step."""
         folder, text = self._job.folder, f"{step}\n"
 
         def is_current() -> bool:
-            return folder.hf.exists() and folder.hf_step.is_file() and folder.hf_step.read_bytes() == text.encode()
+            is_whole = folder.hf.exists() and (folder.adapter.exists() or not self._job.lora)
+            return is_whole and folder.hf_step.is_file() and folder.hf_step.read_bytes() == text.encode()
 
         def record_step() -> None:
             with atomic_write(folder.hf_step) as file:
@@ -103,6 +109,9 @@ class CheckpointManager:
 
         if step > self._job.state.step or not run_on_rank_zero(is_current):
             run_on_rank_zero(lambda: folder.hf_step.unlink(missing_ok=True))
+            if self._job.lora:  # First, since the disk may have no room for the merged model.
+                self._activate_trainer()
+                export_adapters(self._job, self._trainer.policy.model, folder.adapter)
             self._export(folder.hf)
             run_on_rank_zero(record_step)
 

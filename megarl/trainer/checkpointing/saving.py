@@ -22,7 +22,7 @@ from megarl.config.show import public_tree
 from megarl.core.errors import RunError
 from megarl.core.files import partial_path, publish, remove_folder
 from megarl.core.records import Metrics
-from megarl.models.weight_table import weight_table
+from megarl.models.lora import saved_table
 from megarl.planning.job import Job, RunState
 from megarl.trainer.checkpointing.host_copy import HostCopy
 from megarl.trainer.checkpointing.local_slices import saved_prefixes, slices_to_save
@@ -93,8 +93,8 @@ class CheckpointWriter:
     def _write_own_files(self, folder: Path, slices: list[list[PendingSlice]]) -> _RankFiles:
         rank, shards, files = dist.get_rank(), [], list[Path]()
         for learner, pending in zip(self._trainer.learners, slices, strict=True):
-            destination = self._folder_of(learner, folder)
-            shards.append(write_shard(destination, stacked_shapes(learner.model.architecture), rank, pending))
+            destination, model = self._folder_of(learner, folder), learner.model
+            shards.append(write_shard(destination, stacked_shapes(model.architecture, model.lora), rank, pending))
             files += destination.glob(f"__{rank}_*.distcp")
         return _RankFiles(shards, file_checksums(folder, files))  # They are still in this machine's page cache.
 
@@ -122,7 +122,8 @@ def _result_or_failure[T](path: Path, action: Callable[[], T]) -> T | RunError:
 
 def _check_complete(learner: Learner, entries: dict[str, Any]) -> None:
     """Raise unless the ranks' slices cover every tensor once. Older checkpoints are deleted on the strength of this."""
-    for key, weight in {weight.key: weight for weight in weight_table(learner.model.architecture)}.items():
+    table = saved_table(learner.model.architecture, learner.model.lora)
+    for key, weight in {weight.key: weight for weight in table}.items():
         for prefix in [""] if weight.is_frozen else saved_prefixes(learner):
             entry, axes = entries.get(prefix + key), len(weight.stack_index)
             is_filled = entry and sum(math.prod(chunk.sizes) for chunk in entry.chunks) == math.prod(entry.size)

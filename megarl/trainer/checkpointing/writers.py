@@ -9,16 +9,18 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from megarl.checkpoint.adapter_folder import write_adapter_config
 from megarl.checkpoint.carried import carried_tensors, store_carried
 from megarl.checkpoint.hf_files import Shard, finish_shards, write_shards
 from megarl.checkpoint.model_folder import ModelFolder
+from megarl.checkpoint.peft_files import write_peft
 from megarl.checkpoint.released_form import in_released_form
 from megarl.core.errors import MegarlError, RunError
 from megarl.core.files import explain_write_error, partial_path, publish, remove_folder
 from megarl.models.megatron_model import Model
 from megarl.planning.job import Job
 from megarl.trainer.collectives import gather_all, is_rank_zero, run_on_all_ranks, run_on_rank_zero, wait_for_rank_zero
-from megarl.trainer.gather import is_stage_lead, stage_tensors
+from megarl.trainer.gather import gather_adapters, is_stage_lead, stage_tensors
 
 
 @contextmanager
@@ -61,7 +63,10 @@ def store_model_files(job: Job) -> None:
 def copy_model_files(job: Job, destination: Path) -> None:
     """Copy what `store_model_files` kept into a checkpoint, from one rank."""
     _stored_model(job).copy_config_and_tokenizer(destination, job.dtype)
-    store_carried(_stored_model(job), destination)
+    if lora := job.lora:  # The base model has the carried tensors.
+        write_adapter_config(destination, lora, job.model.name)
+    else:
+        store_carried(_stored_model(job), destination)
 
 
 def export_hf(job: Job, policy: Model, path: Path) -> None:
@@ -80,6 +85,19 @@ def export_hf(job: Job, policy: Model, path: Path) -> None:
         shards = [shard for written in gather_all(run_on_all_ranks(lambda: write(folder))) for shard in written]
         run_on_rank_zero(lambda: finish_shards(folder, shards))
         run_on_rank_zero(lambda: _stored_model(job).copy_config_and_tokenizer(folder, job.dtype))
+
+
+def export_adapters(job: Job, policy: Model, path: Path) -> None:
+    """Write the policy's adapters as a PEFT folder, with the tokenizer."""
+    factors = run_on_all_ranks(gather_adapters, policy)
+
+    def write(folder: Path) -> None:
+        assert policy.lora
+        write_peft(folder, policy.architecture, policy.lora, job.model.name, factors.__getitem__)
+        _stored_model(job).copy_tokenizer(folder)
+
+    with atomic_folder(path) as folder:
+        wait_for_rank_zero(lambda: write(folder))
 
 
 def _stored_model(job: Job) -> ModelFolder:
