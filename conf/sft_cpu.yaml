@@ -4,13 +4,13 @@ model:
 data:
   train: ${megarl.shipped:examples/data/sums_worked_train.jsonl}
   eval: ${megarl.shipped:examples/data/sums_worked_test.jsonl}
-  template: "{prompt} ="
+  template: "12 + 9 = \\boxed{21}\n{prompt} ="
 algorithm:
   name: sft
 rollout:
   prompts: 8
 optim:
-  lr: 5.0e-5
+  lr: 2.0e-5
 cluster:
   gpus_per_node: 0
 run:
