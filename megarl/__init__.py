@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from megarl.config.methods import Needs
     from megarl.config.plugin_settings import declare_settings
     from megarl.config.schema import AlgorithmConfig
-    from megarl.core.errors import RunError, ServiceError, ToolError, UserError
+    from megarl.core.errors import Preempted, RunError, ServiceError, ToolError, UserError
     from megarl.core.records import Episode, Group, Row, Score, Task
     from megarl.envs.dialogue import Chat, Dialogue
     from megarl.envs.environment import Environment, Sampler
 
 __all__ = [
     "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "EpisodeInfo", "Group", "LossInputs", "Needs",
-    "Objective", "Row", "RunError", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError",
+    "Objective", "Preempted", "Row", "RunError", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError",
     "TrainingResult", "UserError", "declare_settings", "evaluate", "load_config", "train",
 ]  # fmt: skip
 

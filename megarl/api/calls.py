@@ -17,10 +17,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megarl.config.load import check_training_data, checked_for_evaluation
 from megarl.config.rules import check_rules
 from megarl.config.schema import Config
-from megarl.config.values import build_config, check_keys
+from megarl.config.values import SECTIONS, build_config, check_keys, unknown_key
 from megarl.core.errors import MegarlError, RunError, UserError
 from megarl.core.files import user_path
 from megarl.core.records import Metrics
@@ -44,7 +46,7 @@ class TrainingResult:
 def train(config: Config) -> TrainingResult:
     """Train or resume as `megarl train` does, with a config from `load_config`.
 
-    Raises UserError for a wrong setting or file, and RunError if the run fails.
+    Raises UserError for a wrong setting or file, RunError if the run fails, and Preempted after a signal.
     """
     config = _checked_copy(config)
     check_rules(config)
@@ -64,12 +66,25 @@ def _checked_copy(config: Config) -> Config:
     """Return a copy with every value checked again, since the caller may have changed the config after loading it."""
     if not isinstance(config, Config):
         raise UserError(f"The config must be what megarl.load_config returns, not a {type(config).__name__}.")
-    check_keys({name: vars(section) for name, section in vars(config).items()})  # A misspelt attribute.
+    sections = {name: section for name, section in vars(config).items() if name != "loaded_method"}
+    for name, section in sections.items():
+        if name not in SECTIONS or not isinstance(section, SECTIONS[name]):
+            raise unknown_key(name)
+    check_keys({name: vars(section) for name, section in sections.items()})  # A misspelt attribute.
+    if config.loaded_method not in ("", method := config.algorithm.name):
+        raise UserError(
+            f"algorithm.name was changed to {method} after loading, so the other settings are still those of "
+            f'{config.loaded_method}. Use load_config(path, ["algorithm.name={method}"]).'
+        )
     tree = {name: {key: _plain(value) for key, value in own.items()} for name, own in asdict(config).items()}
     return build_config(tree)
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -47,6 +47,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     config = load_any_config(Path(path), overrides)
     if not config.data.eval:  # With held-out data alone, it is a config for `megarl.evaluate`.
         check_training_data(config)
+    config.loaded_method = config.algorithm.name
     return config
 
 

@@ -71,6 +71,8 @@ class Config:
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
 
+    loaded_method = ""  # No setting: the `algorithm.name` whose defaults `load_config` applied.
+
     @property
     def needs_answers(self) -> bool:
         """Whether a training problem is of no use without a gold answer."""

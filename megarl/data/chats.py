@@ -9,8 +9,8 @@ from megarl.data.fields import with_plain_names
 from megarl.data.reading.cells import restore_cell
 from megarl.data.reading.text import check_characters, parse_json
 
-_CHAT_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content|from)"')
-_CHAT_FROM_PANDAS = re.compile(r"\[\{'(role|content|from)': ")
+_CHAT_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content)"')
+_CHAT_FROM_PANDAS = re.compile(r"\[\{'(role|content)': ")
 _ASSISTANT_ROLES = ("assistant", "model")
 _MESSAGE_KEYS = {"role", "content"}
 
@@ -18,7 +18,7 @@ _MESSAGE_KEYS = {"role", "content"}
 def split_prompt(value: Any, place: str) -> tuple[str | Messages, str | None]:
     """Return the prompt without its final assistant messages, and their text, or None if it has none."""
     if isinstance(value, str) and value.startswith("["):
-        value = chat_in_text(value, place)
+        value = _chat_in_text(value, place)
     if isinstance(value, str):
         check_characters(value, "prompt", place)
         return value, None
@@ -44,7 +44,7 @@ def split_prompt(value: Any, place: str) -> tuple[str | Messages, str | None]:
     return messages, "\n".join(closing) or None
 
 
-def chat_in_text(text: str, place: str) -> Any:
+def _chat_in_text(text: str, place: str) -> Any:
     """Return the list of messages that a table's cell spells, or else the text."""
     if _CHAT_AS_JSON.match(text):
         return parse_json(text, place)

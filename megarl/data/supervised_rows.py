@@ -15,8 +15,10 @@ from megarl.core.errors import UserError
 from megarl.core.records import Messages, Row
 from megarl.data.chat_template import QUESTION, added_tokens, render_chat, render_sample, template_markers
 from megarl.data.demonstrations import Demonstration
+from megarl.data.messages import REASONING_FIELDS
 from megarl.data.prompts import PromptEncoder
 
+_MARK = "StartOfTheAnswer"
 _NO_TOOLS = "Use a model whose template has tools, or write them into the messages' content."
 
 
@@ -51,6 +53,7 @@ class RowEncoder:
     def _whole_rows(self, demonstration: Demonstration) -> list[Row]:
         if isinstance(prompt := demonstration.prompt, str):
             return [self._plain_row(prompt, demonstration.response)]
+        # The tools' schemas are the user's text too, and are escaped as a last message.
         escaped = self._control.escape_messages([*prompt, {"role": "system", "tools": demonstration.tools}])
         messages, tools = escaped[:-1], escaped[-1]["tools"]
         turns = [number for number, message in enumerate(messages) if number and message.get("weight")]
@@ -74,21 +77,30 @@ class RowEncoder:
         return _row(prompt_ids, [*output, ending] if end is None else output[: end + 1])
 
     def _reply_text(self, prompt: str, history: Messages, reply: dict[str, Any], tools: list[Any], place: str) -> str:
-        """Return what follows the prompt: the reply as the template writes it, unless that loses its reasoning."""
+        """Return what follows the prompt: the reply as the template writes it, with any reasoning that it strips."""
+
+        def written(message: dict[str, Any]) -> str:
+            return render_chat([*history, message], self._config, self._tokenizer, tools, opens_reply=False)
+
         opening, closing = self._markers.opening, self._markers.closing
-        chat = render_chat([*history, reply], self._config, self._tokenizer, tools, opens_reply=False)
         inline, is_closed, answer = reply["content"].rpartition(closing)
         reasoning = (reply.get("reasoning_content") or inline.lstrip().removeprefix(opening)).strip()
-        calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
-        if chat.startswith(prompt) and all(part in chat[len(prompt) :] for part in (reasoning, *calls)):
-            return chat[len(prompt) :]
-        if calls:
+        bare = {key: value for key, value in reply.items() if key not in REASONING_FIELDS}
+        bare["content"] = answer.lstrip() if is_closed else answer
+        chat = written(reply)
+        if "tool_calls" in reply and chat == written({key: reply[key] for key in reply if key != "tool_calls"}):
             raise UserError(f"{place} has a tool call that the model's chat template cannot write. {_NO_TOOLS}")
+        if chat.startswith(prompt) and not (reasoning and chat == written(bare)):
+            return chat[len(prompt) :]
         if reasoning and prompt.rstrip().endswith(closing):
             raise UserError(f"{place} has reasoning, and the prompt turns that off. Set data.qwen3_thinking=true.")
+        answer = bare["content"]
+        if "tool_calls" in reply:
+            _, is_marked, answer = written(bare | {"content": _MARK + answer}).rpartition(_MARK)
+            answer = answer if is_marked else written(bare).removeprefix(prompt)  # Some drop a call's content.
         is_opened = prompt.rstrip().endswith(opening)
         if not reasoning and not is_opened:
-            return str(answer.lstrip() if is_closed else answer)
+            return str(answer)
         return f"{'' if is_opened else opening + '\n'}{reasoning}\n{closing}\n\n{answer.lstrip()}"
 
     def _continuation(self, prompt_ids: list[int], whole: list[int], text: str) -> list[int]:

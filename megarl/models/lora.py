@@ -99,7 +99,9 @@ def saved_table(model: Architecture, lora: Lora | None) -> tuple[Weight, ...]:
 def sglang_modules(lora: Lora) -> tuple[str, ...]:
     """Return the names of SGLang's layers that get the adapters. It fuses some projections into one."""
     leaves = (module.rpartition(".")[2] for module in lora.modules)
-    return tuple(sorted({_FUSED_IN_SGLANG.get(leaf, leaf) for leaf in leaves}))
+    names = {_FUSED_IN_SGLANG.get(leaf, leaf) for leaf in leaves}
+    # SGLang's command line has no names for linear attention's projections, though `all` includes them.
+    return ("all",) if names & {"in_proj_qkvz", "out_proj"} else tuple(sorted(names))
 
 
 def rows_of_b(base: Weight, adapters: tuple[Adapter, ...], parts: list[range]) -> list[int]:

@@ -6,7 +6,7 @@ from megarl.core.errors import UserError
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.layout import Layout
-from megarl.models.lora import EXPERTS, RATES, Lora, adapter_table, choose_modules
+from megarl.models.lora import EXPERTS, RATES, Lora, adapter_table, choose_modules, sglang_modules
 
 
 def plan_lora(config: Config, model: Architecture) -> Lora | None:
@@ -45,6 +45,7 @@ def why_merged(config: Config, model: Architecture, lora: Lora, engine: str) -> 
         return ""
     reasons = {
         "on the MLPs of a model with experts": model.experts and any(m.startswith("mlp.") for m in lora.modules),
+        "on the linear attention of a model with experts": model.experts and sglang_modules(lora) == ("all",),
         "with latent attention": any(isinstance(block, LatentAttention) for block in model.distinct_blocks),
         f"on {' or '.join(RATES)}": any(module.endswith(RATES) for module in lora.modules),
         "with rollout.attention_dp": config.rollout.attention_dp > 1,

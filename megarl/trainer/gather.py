@@ -130,16 +130,15 @@ def gather_adapters(model: Model) -> dict[Weight, Tensor]:
             continue
         sizes = [math.prod(weight.shape) for weight in weights]
         if stage == own:
-            flat = torch.cat([shards[weight][0].flatten() for weight in weights]).cpu()
+            flat = torch.cat([shards[weight][0].flatten() for weight in weights])
         else:
-            flat = torch.empty(sum(sizes), dtype=model.config.params_dtype)
+            flat = torch.empty(sum(sizes), dtype=model.config.params_dtype, device=model.device)
             dist.recv(flat, dist.get_global_rank(pipeline, stage))
         if own:
             dist.send(flat, 0)
         else:
-            factors |= {
-                weight: part.view(weight.shape) for weight, part in zip(weights, flat.split(sizes), strict=True)
-            }
+            parts = zip(weights, flat.cpu().split(sizes), strict=True)
+            factors |= {weight: part.view(weight.shape) for weight, part in parts}
     return factors
 
 

@@ -79,7 +79,7 @@ class ModelLoader:
         job = self._job
         return Head(
             vocabulary=model.architecture.vocabulary,
-            temperature=job.config.rollout.temperature,
+            temperature=1.0 if job.config.algorithm.is_supervised else job.config.rollout.temperature,
             chunk=head_chunk(job.config, job.on_gpu),
             group=parallel_state.get_tensor_model_parallel_group(),
             has_mixed_matmul=job.machines[0].capability >= (8, 0),

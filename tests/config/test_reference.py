@@ -16,11 +16,11 @@ OTHER_TEXTS = {name: " ".join(section.__doc__.split()) for name, section in SECT
     for name, entry in entries.items()
 }
 # A setting's help opens with a verb, perhaps after a phrase such as "In ACPO,". Add yours here if it is missing.
-VERBS = """add apply ask build cache call cap choose clamp clip compute connect copy count cut decay derive discount
-divide draw drop end estimate evaluate fetch finish generate give handle have hold insert join keep leave let limit log
-map multiply name offer offload overlap pack parse pass penalize pick put raise read reduce replace return reward run
-sample save scale score search send show shuffle sort split start stop subtract take time train treat truncate turn use
-wait weight widen wrap write"""
+VERBS = """add apply ask begin build cache call cap choose clamp clip compute connect copy count cut decay derive
+discount divide draw drop end estimate evaluate fetch finish generate give go handle have hold insert join keep leave
+let limit load log map measure multiply name normalize offer offload overlap pack parse pass penalize pick put raise
+read reduce replace return reward run sample save scale score search send show shuffle sort split start stop subtract
+take time train treat truncate turn use wait weight widen wrap write"""
 UNITS = {"_seconds": "seconds", "_minutes": "minutes", "_mb": "MiB", "_chars": "characters", "max_tokens": "tokens"}
 
 

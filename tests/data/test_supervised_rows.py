@@ -63,7 +63,20 @@ def texts(data):
     ("record", "settings", "expected"),
     [
         ({"messages": chat("Q", "A", "R", "B")}, {}, TWO_TURNS),
-        ({"messages": chat("Q", "A", "R", "B", "Thanks"), "answer": 3}, {}, TWO_TURNS),
+        ({"messages": chat("Q", "A", "R", "B", "Thanks")}, {}, TWO_TURNS),
+        ({"messages": chat("Q", "A", "R", "B"), "answer": 3, "response": "B"}, {}, TWO_TURNS),
+        ({"prompt": chat("Q", "A", "R"), "answer": "B"}, {}, TWO_TURNS[1:]),
+        ({"prompt": chat("Q"), "response": {"role": "assistant", "content": "A"}}, {}, TWO_TURNS[:1]),
+        ({"messages": [m | {"loss": m["content"] != "A"} for m in chat("Q", "A", "R", "B")]}, {}, TWO_TURNS[1:]),
+        ({"conversations": '[{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]'}, {}, TWO_TURNS[:1]),
+        ({"prompt": "Q", "response": [{"from": "Paris"}]}, {}, [("Q", '[{"from": "Paris"}]<|end|>')]),
+        ({"prompt": "Q", "response": json.dumps(chat("R"))}, {}, [("Q", json.dumps(chat("R")) + "<|end|>")]),
+        ({"prompt": '[{"from": "Paris"}] Legs?', "response": "1"}, {}, [('[{"from": "Paris"}] Legs?', "1<|end|>")]),
+        (
+            {"messages": chat("Q", "A", "R", "B"), "extra_info": {"hint": "!"}},
+            {"template": "{prompt}{extra_info.hint}"},
+            [turn(["Q!"], "A"), turn(["Q!", "A", "R"], "B")],
+        ),
         ({"Messages": json.dumps(chat("Q", "A", "R", "B"))}, {}, TWO_TURNS),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, {}, TWO_TURNS[:1]),
         ({"messages": chat([{"type": "text", "text": "Q"}], "A")}, {}, TWO_TURNS[:1]),
@@ -111,6 +124,19 @@ def test_reasoning_is_trained_on_where_the_template_drops_it_from_the_history(re
     assert texts(load([{"messages": messages}], chat_template=template)) == list(zip(prompts, outputs, strict=True))
 
 
+def test_stripped_reasoning_comes_before_a_tool_call_whose_nulls_are_kept(load):
+    call = {"name": "add", "arguments": {"a": None}}
+    reply = {"role": "assistant", "content": "Hm. So", "reasoning_content": "Hm.", "tool_calls": [call]}
+    ((_, output),) = texts(load([{"messages": [*chat("Q"), reply]}], TOOL_TEMPLATE))
+    assert output == '<think>\nHm.\n</think>\n\nHm. Soadd{"a": null}<|end|>'
+
+
+def test_a_chat_with_an_empty_message_is_skipped_and_its_other_fields_are_reported(load):
+    data = load([{"messages": chat(*pair), "context": "?"} for pair in [("Q", "A"), ("Q", None), (None, "A")]])
+    skipped, unused = (notice.text for notice in data.warnings("training"))
+    assert len(data) == 1 and "2 training rows were skipped" in skipped and "unused: context." in unused
+
+
 def test_what_is_skipped_dropped_or_unused_is_reported(load):
     records = [{"prompt": "a", "response": "x" * n, "context": "?"} for n in (1, 0, 600)]
     dropped, cut = load(records), load(records, overlong="cut_right")
@@ -128,6 +154,8 @@ def test_what_is_skipped_dropped_or_unused_is_reported(load):
         ({"messages": chat("Q", "A"), "tools": TOOLS}, "`tools`, which the model's chat template leaves out"),
         ({"messages": [{"role": "asistant", "content": "A"}]}, "`role` must be"),
         ({"messages": chat([{"type": "image_url", "image_url": "x"}], "A")}, "parts that are all text"),
+        ({"prompt": chat("Q", "A"), "completion": "B"}, "Set data.response_key=completion"),
+        ({"prompt": "Q", "output": "A", "system": "S"}, "`system` needs chat prompts"),
         ({"prompt": "Q", "reply": "A"}, "has no response; its fields are prompt, reply. Fill it in, or set data.resp"),
     ],
 )

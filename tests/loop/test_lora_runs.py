@@ -42,7 +42,7 @@ ATTENTION = "lora.targets=[q_proj,o_proj]"
         pytest.param("qwen3_moe", f"rollout.engine=sglang parallel.ep=2 {ATTENTION}", False, marks=full),
         pytest.param("glm4_moe", f"rollout.engine=sglang {ATTENTION}", False, marks=full),
         pytest.param(
-            "qwen3_5_moe", "rollout.engine=sglang lora.targets=[in_proj_qkv,out_proj,k_proj]", False, marks=full
+            "qwen3_5_moe", "rollout.engine=sglang lora.targets=[in_proj_qkv,out_proj,k_proj]", True, marks=full
         ),
         pytest.param("qwen3_moe", "rollout.engine=sglang rollout.push=shared_memory parallel.tp=2", True, marks=full),
         pytest.param("qwen3_5", "rollout.engine=local", False, marks=full),

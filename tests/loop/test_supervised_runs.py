@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -118,11 +119,14 @@ def test_sft_then_distillation_then_an_evaluation_in_one_process(tiny, tmp_path,
 def test_mistakes_are_raised_in_the_caller(tiny, tmp_path):
     for section, name, value, message in [
         ("optim", "lr", -1, "optim.lr must be at least 0"),
+        ("optim", "lr", np.float64(-2), "at least 0, not -2.0"),
+        ("algorithm", "name", "gspo", "still those of sft"),
+        (None, "lora", {"rank": 4}, "lora is a section"),
         ("optim", "rl", 1, "Did you mean optim.lr"),
         ("data", "train", tmp_path / "absent.jsonl", "absent.jsonl does not exist"),
     ]:
         config = supervised_config(tmp_path, tiny())
-        setattr(getattr(config, section), name, value)
+        setattr(getattr(config, section) if section else config, name, value)
         with pytest.raises(megarl.UserError, match=message):
             megarl.train(config)
 

@@ -42,7 +42,7 @@ class EpisodeInfo:
 
 def row_advantages(index: RolloutIndex, estimator: Estimator, config: AlgorithmConfig) -> tuple[Floats, Metrics]:
     """Run the estimator on the rollout's episodes, and return each row's advantage, [rows], and what it logged."""
-    _, first_row, episode_of, turns = np.unique(index.episode, True, True, True)
+    _, first_row, episode_of, turns = np.unique_all(index.episode)
     groups, options = index.group[first_row], {}
     if "episodes" in list(inspect.signature(estimator).parameters)[3:]:
         lengths = np.bincount(episode_of, index.output_length).astype(np.int64)

@@ -72,8 +72,6 @@ class Supervised:
         steps = int(min(run.steps or math.inf, by_data))
         notices = [Notice(f"{len(self._train)} training demonstrations, {steps} steps")]
         notices += self._train.warnings("training") + (self._held_out.open() if self._held_out else [])
-        if config.rollout.temperature != 1:
-            notices.append(Notice("rollout.temperature is not 1, and divides the logits of sft too", warning=True))
         return SourceInfo(steps, notices)
 
     def next(self, step: int) -> Rollout:
