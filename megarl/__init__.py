@@ -18,19 +18,21 @@ if TYPE_CHECKING:
     from megarl.config.schema import AlgorithmConfig
     from megarl.core.errors import Preempted, RunError, ServiceError, ToolError, UserError
     from megarl.core.records import Episode, Group, Row, Score, Task
+    from megarl.core.task_state import Candidates
     from megarl.envs.dialogue import Chat, Dialogue
     from megarl.envs.environment import Environment, Sampler
 
 __all__ = [
-    "AlgorithmConfig", "Chat", "Dialogue", "Environment", "Episode", "EpisodeInfo", "Group", "LossInputs", "Needs",
-    "Objective", "Preempted", "Row", "RunError", "Sampler", "Score", "ServiceError", "Task", "TokenLoss", "ToolError",
-    "TrainingResult", "UserError", "declare_settings", "evaluate", "load_config", "train",
+    "AlgorithmConfig", "Candidates", "Chat", "Dialogue", "Environment", "Episode", "EpisodeInfo", "Group", "LossInputs",
+    "Needs", "Objective", "Preempted", "Row", "RunError", "Sampler", "Score", "ServiceError", "Task", "TokenLoss",
+    "ToolError", "TrainingResult", "UserError", "declare_settings", "evaluate", "load_config", "train",
 ]  # fmt: skip
 
 # Each name is imported on first use, from the first of these that has it. Only the last one imports torch.
 _MODULES = (
     "core.errors",
     "core.records",
+    "core.task_state",
     "config.methods",
     "config.schema",
     "config.load",

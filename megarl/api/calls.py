@@ -13,16 +13,17 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megarl.config.load import check_training_data, checked_for_evaluation
+from megarl.config.mistakes import Mistakes
 from megarl.config.rules import check_rules
 from megarl.config.schema import Config
-from megarl.config.values import SECTIONS, build_config, check_keys, unknown_key
+from megarl.config.values import SECTIONS, build_config, known_keys, unknown_key
 from megarl.core.errors import MegarlError, RunError, UserError
 from megarl.core.files import user_path
 from megarl.core.records import Metrics
@@ -66,18 +67,20 @@ def _checked_copy(config: Config) -> Config:
     """Return a copy with every value checked again, since the caller may have changed the config after loading it."""
     if not isinstance(config, Config):
         raise UserError(f"The config must be what megarl.load_config returns, not a {type(config).__name__}.")
-    sections = {name: section for name, section in vars(config).items() if name != "loaded_method"}
+    sections = {name: section for name, section in vars(config).items() if name not in ("loaded_method", "tasks")}
     for name, section in sections.items():
         if name not in SECTIONS or not isinstance(section, SECTIONS[name]):
             raise unknown_key(name)
-    check_keys({name: vars(section) for name, section in sections.items()})  # A misspelt attribute.
     if config.loaded_method not in ("", method := config.algorithm.name):
         raise UserError(
             f"algorithm.name was changed to {method} after loading, so the other settings are still those of "
             f'{config.loaded_method}. Use load_config(path, ["algorithm.name={method}"]).'
         )
-    tree = {name: {key: _plain(value) for key, value in own.items()} for name, own in asdict(config).items()}
-    return build_config(tree)
+    tree = {name: vars(section) for name, section in sections.items()} | {"tasks": config.tasks}
+    mistakes = Mistakes()
+    checked = build_config(known_keys(_plain(tree), mistakes), mistakes)
+    mistakes.raise_any()
+    return checked
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 Version 1 records each file's size. Version 2 adds a CRC-32 of each file and of the run's state, and the step's metrics.
 Version 3 has the same manifest, for shards that hold every replica's slices and no second copy of float32 weights.
 Version 4 is written only by a LoRA run. It holds adapters in place of the weights, and names their base model.
+Version 5 is written by a run that samples. It is version 3 or 4, with each task's state and its problems' pass rates.
 """
 
 import json
@@ -19,7 +20,7 @@ from megarl.core.files import read_json_object, write_json
 from megarl.core.version import __version__
 
 MANIFEST = "megarl.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 READING_THREADS = min(os.cpu_count() or 1, 16)
 _BLOCK_BYTES = 1 << 22
 _GENERATED_JSON = ("metadata.json", "tokenizer.json", "vocab.json")
@@ -48,7 +49,7 @@ def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str
     paths = {str(path.relative_to(folder)): path for path in sorted(files)}
     known = known | file_checksums(folder, (path for name, path in paths.items() if name not in known))
     content = {
-        "format_version": FORMAT_VERSION if ADAPTER_CONFIG in paths else 3,
+        "format_version": 5 if run and "tasks" in run["state"] else 4 if ADAPTER_CONFIG in paths else 3,
         "written_by": __version__,
         "run": run,
         "files": {name: path.stat().st_size for name, path in paths.items()},
@@ -132,7 +133,7 @@ def _read_content(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"{folder} has format version {version}, and this megarl reads up to {FORMAT_VERSION}. Upgrade megarl."
         )
-    if version not in (1, 2, 3, 4) or not isinstance(content.get("files"), dict):
+    if version not in (1, 2, 3, 4, 5) or not isinstance(content.get("files"), dict):
         raise DamagedCheckpoint(f"{folder / MANIFEST} lacks its format version or its list of files.")
     if version > 1 and ("crc32" not in content or content.get("run_crc32") != _run_crc(content.get("run"))):
         raise corrupt_file(folder / MANIFEST, "its checksum is not the one that it was written with")

@@ -21,6 +21,7 @@ from megarl.cli.plan import plan
 from megarl.cli.quantize import quantize
 from megarl.cli.recipes import recipes
 from megarl.cli.report import report
+from megarl.cli.serve import serve
 from megarl.cli.train import train
 from megarl.core.errors import MegarlError, Preempted, UserError
 from megarl.core.printable import printable
@@ -29,6 +30,7 @@ from megarl.core.version import __version__
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(serve)
 for command in (report, recipes, plan, convert, quantize, grade, doctor, node):
     app.command()(command)
 app.add_typer(data, name="data")

@@ -36,5 +36,24 @@ def _rise_rules(config: Config, is_in_use: bool) -> list[Rule]:
     ]
 
 
+def _external_rules(config: Config, is_in_use: bool) -> list[Rule]:
+    function, command = config.agent.function, config.agent.command
+    return [
+        (function and command, "agent.function and agent.command are two agents. Set one of them to null."),
+        (
+            is_in_use and not (function or command),
+            "rollout.environment=external needs agent.function or agent.command.",
+        ),
+        (
+            (function or command) and config.rollout.environment != "external",
+            "agent.function and agent.command need rollout.environment=external. Set it, or remove them.",
+        ),
+        (
+            is_in_use and config.data.overlong.startswith("cut"),
+            "The prompt of your own agent cannot be cut. Set data.overlong to drop or error.",
+        ),
+    ]
+
+
 # By the value of `rollout.environment`. Each function is also told whether the run plays that environment's episodes.
-_RULES: dict[str, Callable[[Config, bool], list[Rule]]] = {"rise": _rise_rules}
+_RULES: dict[str, Callable[[Config, bool], list[Rule]]] = {"rise": _rise_rules, "external": _external_rules}

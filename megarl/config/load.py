@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,11 +20,13 @@ from omegaconf.errors import (
 from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
+from megarl.config.mistakes import Mistakes
 from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.row_sources import for_evaluation, row_source
-from megarl.config.rules import check_reward_file, check_rules, check_urls
+from megarl.config.rules import broken_rules, check_reward_file, check_rules, check_urls
 from megarl.config.schema import Config, RewardConfig
-from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, check_keys, unknown_key
+from megarl.config.tasks import has_held_out, task_configs
+from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, known_keys, unknown_key
 from megarl.core.errors import UserError
 from megarl.core.text_files import open_text
 
@@ -45,7 +48,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
     config = load_any_config(Path(path), overrides)
-    if not config.data.eval:  # With held-out data alone, it is a config for `megarl.evaluate`.
+    if not has_held_out(config):  # With held-out data alone, it is a config for `megarl.evaluate`.
         check_training_data(config)
     config.loaded_method = config.algorithm.name
     return config
@@ -53,30 +56,34 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def check_training_data(config: Config) -> None:
     """Raise UserError if the config has nothing to train on."""
-    if not config.data.train and row_source(config).reads_data:
+    if row_source(config).reads_data and not any(task.data.train for task in task_configs(config)):
+        if config.tasks:
+            raise UserError("Every task has a weight of 0, so there is nothing to train on. Raise one.")
         raise UserError("data.train is required: a data file. Or set rollout.replay to saved rollouts.")
 
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
-    config = _merge(path, [*overrides, "data.train=null"])
+    config = _merge(path, [*overrides, "data.train=null"], mistakes := Mistakes())
     config.run.dir = config.run.dir or f"runs/{path.stem}"
+    _raise_with_broken_rules(for_evaluation(config), mistakes)
     return checked_for_evaluation(config)
 
 
 def checked_for_evaluation(config: Config) -> Config:
     """Return the config that an evaluation runs with, or raise UserError."""
     check_rules(config := for_evaluation(config))
-    if not config.data.eval:
+    if not has_held_out(config):
         raise UserError("data.eval is required: the benchmarks to score.")
     return config
 
 
-def load_any_config(path: Path, overrides: Sequence[str]) -> Config:
+def load_any_config(path: Path | None, overrides: Sequence[str]) -> Config:
     """Load and check a config without requiring any data in it."""
-    config = _merge(path, overrides)
-    config.run.dir = config.run.dir or f"runs/{path.stem}"
-    check_rules(config)
+    config = _merge(path, overrides, mistakes := Mistakes())
+    if path and not config.run.dir:
+        config.run.dir = f"runs/{path.stem}"
+    _raise_with_broken_rules(config, mistakes)
     return config
 
 
@@ -84,20 +91,32 @@ def load_reward_config(overrides: Sequence[str]) -> RewardConfig:
     """Return the `reward` section from overrides alone, for `megarl grade`."""
     if other := next((override for override in overrides if not override.startswith("reward.")), None):
         raise UserError(f"Only reward.* keys apply here, not {other}.")
-    config = _merge(None, overrides)
+    config = _merge(None, overrides, mistakes := Mistakes())
+    mistakes.raise_any()
     check_urls(config)
     check_reward_file(config.reward)
     return config.reward
 
 
-def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
+def _raise_with_broken_rules(config: Config, mistakes: Mistakes) -> None:
+    """Raise any mistakes along with the broken rules. A rule may break only because a mistaken key was left out."""
+
+    def sections(text: str) -> set[str]:
+        return {*re.findall(r"(\w+)\.", text)} & {*SECTIONS, "tasks"}
+
+    mistaken = sections(" ".join(mistakes.messages))
+    mistakes.messages += (message for message in broken_rules(config) if not sections(message) & mistaken)
+    mistakes.raise_any()
+
+
+def _merge(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> Config:
     """Merge the defaults, the method's defaults, the files, the environment and the overrides. Later ones win."""
     overrides = [*(f"{key}={os.environ[name]}" for name, key in _VARIABLES.items() if os.environ.get(name)), *overrides]
     try:
-        layers = [
-            *(_read_layers(find_config("The config file", path), ()) if path else []),
-            *map(_parse_override, overrides),
-        ]
+        layers = _read_layers(find_config("The config file", path), (), mistakes) if path else []
+        for override in overrides:
+            with mistakes.noting():
+                layers.append(known_keys(_parse_override(override), mistakes))
         method = METHODS.get(str(OmegaConf.merge(asdict(Config()), *layers).algorithm.name))
         merged = OmegaConf.merge(asdict(Config()), method.defaults if method else {}, *layers)
         tree = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
@@ -112,10 +131,10 @@ def _merge(path: Path | None, overrides: Sequence[str]) -> Config:
         raise UserError(
             "A key inside a mapping, such as reward.kwargs, is set to both a list and a mapping."
         ) from error
-    return build_config(cast(dict[str, Any], tree))
+    return build_config(cast(dict[str, Any], tree), mistakes)
 
 
-def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, Any]]:
+def _read_layers(path: Path, extended_by: tuple[Path, ...], mistakes: Mistakes) -> list[dict[Any, Any]]:
     """Return the contents of the files that `path` extends, in order, and then its own."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself, through {extended_by[-1]}. Remove one `extends`.")
@@ -133,14 +152,11 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[dict[Any, An
         raise UserError(f"{path} must hold sections such as `model:` and `data:`, not a list.")
     bases = tree.pop("extends", None) or []
     tree = {name: values for name, values in tree.items() if values is not None or name not in SECTIONS}
-    try:
-        check_keys(tree)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+    tree = known_keys(tree, mistakes, f"{path}: ")
     layers = []
     for base in bases if isinstance(bases, list) else [bases]:
         layers += _read_layers(
-            find_config(f"`extends` in {path}", str(base), path.parent), (*extended_by, path.resolve())
+            find_config(f"`extends` in {path}", str(base), path.parent), (*extended_by, path.resolve()), mistakes
         )
     return [*layers, tree]
 
@@ -150,6 +166,8 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"An override is written key=value, such as optim.lr=1e-6, not {override!r}.")
+    if key.split(".")[0] == "tasks":
+        return _parse_task_override(key, text)
     key, text = translate(key, text)
     setting = SETTINGS.get(".".join(key.split(".")[:2]))
     if setting is None or (key.count(".") > 1 and setting.type != dict[str, Any]):
@@ -163,7 +181,6 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = tree[section][name]
         is_list_of_files = isinstance(value, list) and list[str] in alternatives(setting.type)
         if not takes_text or text == "null" or is_list_of_files or text[:1] in ("'", '"'):
-            check_keys(tree)
             return tree
     except yaml.YAMLError as error:
         if not takes_text:
@@ -171,3 +188,18 @@ def _parse_override(override: str) -> dict[str, Any]:
     # Text stays as typed: YAML would read `Q: {prompt}` as a mapping and `007` as a number.
     section, name = key.split(".")
     return {section: {name: text}}
+
+
+def _parse_task_override(key: str, text: str) -> dict[str, Any]:
+    """Return an override of `tasks`, in which one setting is read as it is at the top level."""
+    parts = key.split(".", 2)
+    if len(parts) == 3 and "." in parts[2]:
+        try:
+            return {"tasks": {parts[1]: _parse_override(f"{parts[2]}={text}")}}
+        except UserError as error:
+            raise UserError(f"tasks.{parts[1]}: {error}") from error
+    check_escapes(text, key)
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={text}"])))
+    except yaml.YAMLError as error:
+        raise UserError(f"{key}: {text!r} is not a YAML value.") from error

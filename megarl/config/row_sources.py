@@ -57,4 +57,5 @@ def for_evaluation(config: Config) -> Config:
     if algorithm.is_supervised:
         algorithm = replace(algorithm, objective="clipped", advantage="group")
     data, rollout = replace(config.data, train=None), replace(config.rollout, replay=None)
-    return replace(config, algorithm=algorithm, data=data, rollout=rollout, lora=LoraConfig())
+    tasks = {name: task | {"weight": 0.0} for name, task in config.tasks.items()}
+    return replace(config, algorithm=algorithm, data=data, rollout=rollout, lora=LoraConfig(), tasks=tasks)

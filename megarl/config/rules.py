@@ -6,18 +6,21 @@ from operator import attrgetter
 from megarl.config.environment_rules import Rule, environment_rules
 from megarl.config.method_rules import method_rules
 from megarl.config.methods import OBJECTIVES
+from megarl.config.mistakes import Mistakes
 from megarl.config.row_sources import row_source
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
+from megarl.config.task_rules import curriculum_rules, mixture_rules
+from megarl.config.tasks import has_held_out, task_configs, task_specs
 from megarl.core.errors import UserError, nearest
 from megarl.core.placeholders import placeholders
 from megarl.core.redaction import HIDDEN
 
 
 def plugin_references(config: Config) -> list[tuple[str, str]]:
-    """Return each setting that names the user's own code, paired with that name."""
-    values = {key: attrgetter(key)(config) for key in PLUGIN_SETTINGS}
-    named = [(key, name) for key, value in values.items() for name in (value if isinstance(value, list) else [value])]
-    return [(key, name) for key, name in named if name not in PLUGIN_SETTINGS[key]]
+    """Return each setting of any task that names the user's own code, paired with that name."""
+    values = [(key, attrgetter(key)(task)) for task in task_configs(config) for key in PLUGIN_SETTINGS]
+    named = [(key, name) for key, value in values for name in (value if isinstance(value, list) else [value])]
+    return [(key, name) for key, name in dict.fromkeys(named) if name is not None and name not in PLUGIN_SETTINGS[key]]
 
 
 def check_urls(config: Config) -> None:
@@ -45,21 +48,33 @@ def check_reward_file(reward: RewardConfig) -> None:
 
 
 def check_rules(config: Config) -> None:
-    """Raise a UserError for the first rule that the config breaks."""
+    """Raise a UserError that names every rule that the config breaks."""
+    mistakes = Mistakes()
+    mistakes.messages += broken_rules(config)
+    mistakes.raise_any()
+
+
+def broken_rules(config: Config) -> list[str]:
+    """Return the message of each rule that the config breaks. A task is named unless every task breaks the rule."""
+    messages = [message for is_broken, message in mixture_rules(config) if is_broken]
+    by_task = [(spec, _broken_by_task(spec.config, has_held_out(config))) for spec in task_specs(config)]
+    for spec, own in by_task:
+        messages += (m if all(m in other for _, other in by_task) else spec.labelled(m) for m in own)
+    return messages
+
+
+def _broken_by_task(config: Config, evaluates: bool) -> list[str]:
     data, rollout, optim, reward = config.data, config.rollout, config.optim, config.reward
     algorithm, rise, fp8 = config.algorithm, config.rise, config.fp8
-    source = row_source(config)
-    for key, location in plugin_references(config):
-        if ":" not in location:
-            names = PLUGIN_SETTINGS[key]
-            advice = f"Did you mean {nearest(location, names)}?"
-            if location.endswith(".py"):
-                advice = f"Add the name of the class or function, as in {location}:NAME."
-            raise UserError(f"{key} must be one of {', '.join(names)}, or file.py:name. {advice}")
+    source, mistakes = row_source(config), Mistakes()
+    mistakes.messages += (_not_a_plugin(key, name) for key, name in plugin_references(config) if ":" not in name)
     if source.needs_engines:
-        check_urls(config)
-    _check_url(config, "teacher.url")
-    check_reward_file(reward)
+        with mistakes.noting():
+            check_urls(config)
+    with mistakes.noting():
+        _check_url(config, "teacher.url")
+    with mistakes.noting():
+        check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
     rules: list[Rule] = [
         (
@@ -82,6 +97,7 @@ def check_rules(config: Config) -> None:
         (algorithm.acpo_min > algorithm.acpo_max, "algorithm.acpo_min must not be above algorithm.acpo_max."),
         *environment_rules(config),
         *method_rules(config),
+        *curriculum_rules(config),
         (
             rollout.dynamic_rounds and source.needs_engines and (config.run.epochs or not config.run.steps),
             "rollout.dynamic_rounds draws a varying number of prompts. It needs run.steps, and excludes run.epochs.",
@@ -123,7 +139,7 @@ def check_rules(config: Config) -> None:
             f"{source.setting} starts no engine, so data.eval cannot be evaluated. Set data.eval=null.",
         ),
         (
-            config.eval.every and not data.eval and source.reads_data,
+            config.eval.every and not evaluates and source.reads_data,
             "eval.every needs held-out problems. Set data.eval, or eval.every=null.",
         ),
         (
@@ -143,6 +159,13 @@ def check_rules(config: Config) -> None:
             f"A secret in this saved config was replaced by {HIDDEN}. Give it again, as an override.",
         ),
     ]
-    for is_broken, message in rules:
-        if is_broken:
-            raise UserError(message)
+    return mistakes.messages + [message for is_broken, message in rules if is_broken]
+
+
+def _not_a_plugin(key: str, given: str) -> str:
+    names = PLUGIN_SETTINGS[key]
+    advice = f"Add the name of the class or function, as in {given}:NAME."
+    if names and not given.endswith(".py"):
+        advice = f"Did you mean {nearest(given, names)}?"
+    choices = f"one of {', '.join(names)}, or " if names else ""
+    return f"{key} must be {choices}file.py:name. {advice}"

@@ -1,6 +1,7 @@
 """The whole config. Its sections are defined in `sections/`, and are imported from here."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from megarl.config.methods import ADVANTAGES, OBJECTIVES, Needs
 from megarl.config.sections.agent import RESEARCH_TOOLS, AgentConfig, ToolsConfig
@@ -15,6 +16,7 @@ from megarl.config.sections.algorithm import (
     StdKind,
     TeacherConfig,
 )
+from megarl.config.sections.curriculum import CurriculumConfig
 from megarl.config.sections.data import DataConfig
 from megarl.config.sections.model import Fp8Config, LoraConfig, ModelConfig
 from megarl.config.sections.reward import RewardConfig
@@ -40,8 +42,10 @@ __all__ = [
 PLUGIN_SETTINGS = {
     "algorithm.objective": tuple(OBJECTIVES),
     "algorithm.advantage": tuple(ADVANTAGES),
-    "rollout.environment": ("single_turn", "rise", "agent"),  # A test holds these equal to `envs.registry.BUILT_IN`.
+    "rollout.environment": ("single_turn", "rise", "agent", "external"),  # As in `envs.registry.BUILT_IN`.
     "agent.tools": RESEARCH_TOOLS,
+    "agent.function": (),
+    "curriculum.choose": (),
 }
 
 
@@ -70,6 +74,9 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
+    # By name, each task's `weight` and the keys in which it differs from the sections above. See `config.tasks`.
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     loaded_method = ""  # No setting: the `algorithm.name` whose defaults `load_config` applied.
 

@@ -31,15 +31,29 @@ def tree_to_yaml(tree: dict[str, dict[str, Any]]) -> str:
 
 def differences(before: dict[str, dict[str, Any]], config: Config) -> dict[str, tuple[Any, Any]]:
     """Return the old and new value of each changed key. A key that `before` lacks was added since, and is left out."""
+    now = public_tree(config)
+    old_tasks, new_tasks = _task_values(before.get("tasks", {})), _task_values(now.pop("tasks"))
     changes = {
         f"{section}.{name}": (old, value)
-        for section, values in public_tree(config).items()
+        for section, values in now.items()
         for name, value in values.items()
         if (old := before.get(section, {}).get(name, value)) != value
     }
+    for key in old_tasks | new_tasks:
+        if old_tasks.get(key) != new_tasks.get(key):
+            changes[key] = old_tasks.get(key), new_tasks.get(key)
     # Older runs saved these former defaults. `auto` trains the same, except that it gives `delayed` another format.
     former = {"train.head_chunk": 512} | ({} if config.fp8.recipe == "delayed" else {"fp8.format": "e4m3"})
     return {key: change for key, change in changes.items() if key not in former or change != (former[key], "auto")}
+
+
+def _task_values(tasks: dict[str, Any]) -> dict[str, Any]:
+    """Return what the tasks set, by dotted key."""
+    values = {f"tasks.{name}.weight": task["weight"] for name, task in tasks.items()}
+    for name, task in tasks.items():
+        for section in task.keys() - {"weight"}:
+            values |= {f"tasks.{name}.{section}.{key}": value for key, value in task[section].items()}
+    return dict(sorted(values.items()))
 
 
 def _escape_references(value: Any) -> Any:

@@ -7,18 +7,31 @@ environment variables give. Either would change what existing configs mean.
 
 import math
 import operator
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from megarl.config.mistakes import Mistakes
 from megarl.config.schema import Config
 from megarl.core.errors import UserError, nearest
 
-SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config) if section.name != "tasks"}
 SETTINGS: dict[str, Field[Any]] = {
     f"{name}.{setting.name}": setting for name, section in SECTIONS.items() for setting in fields(section)
 }
+# What a task may set. The other keys of `rollout` concern the engines, or the log-probs that the trainer computes.
+_TASK_SECTIONS = ("data", "reward", "agent", "tools", "rise", "curriculum")
+_TASK_ROLLOUT = ("environment", "samples", "max_new_tokens", "stop", "stop_token_ids", "end_of_turn", "ignore_eos")
+TASK_SETTINGS = [
+    *(key for key in SETTINGS if key.split(".")[0] in _TASK_SECTIONS),
+    *(f"rollout.{name}" for name in _TASK_ROLLOUT),
+    "eval.samples",
+    "eval.max_problems",
+    "eval.temperature",
+]
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _NAMES = {int: "a whole number", float: "a number", bool: "true, false", str: "text", NoneType: "null"}
@@ -32,29 +45,88 @@ def unknown_key(key: str) -> UserError:
     if key in SETTINGS:
         return UserError(f"In a file, {key} is written nested: `{key.replace('.', ': {')}: ...}}`.")
     same_leaf = [name for name in SETTINGS if name.split(".")[1] == key.split(".")[-1]]
-    choices = same_leaf or (SETTINGS if "." in key else [*SECTIONS, *SETTINGS])
+    choices = same_leaf or (SETTINGS if "." in key else [*SECTIONS, "tasks", *SETTINGS])
     return UserError(f"Unknown key {key}. Did you mean {nearest(key, choices)}?")
 
 
-def check_keys(tree: dict[Any, Any]) -> None:
-    """Refuse unknown keys in one file or override, before it is merged with the others."""
+def known_keys(tree: dict[Any, Any], mistakes: Mistakes, prefix: str = "") -> dict[str, Any]:
+    """Return the part of one file or override that can be merged with the others, and note the rest as mistakes."""
+    known: dict[str, Any] = {}
     for section, values in tree.items():
+        if section == "tasks":
+            known[section] = _known_tasks(values, mistakes, prefix)
+            continue
         if not isinstance(values, dict) or (not values and section not in SECTIONS):
-            raise unknown_key(str(section))
+            mistakes.messages.append(f"{prefix}{unknown_key(str(section))}")
+            continue
         for name, value in values.items():
-            if (key := f"{section}.{name}") not in SETTINGS:
-                raise unknown_key(key)
-            # OmegaConf cannot merge a list with a mapping, and would not say where they met.
-            if isinstance(value, list if get_origin(SETTINGS[key].type) is dict else dict):
-                _checked(key, value)
+            with mistakes.noting(prefix):
+                if (key := f"{section}.{name}") not in SETTINGS:
+                    raise unknown_key(key)
+                # OmegaConf cannot merge a list with a mapping, and would not say where they met.
+                if isinstance(value, list if get_origin(SETTINGS[key].type) is dict else dict):
+                    _checked(key, value)
+                known.setdefault(section, {})[name] = value
+    return known
 
 
-def build_config(tree: dict[str, dict[str, Any]]) -> Config:
-    """Return the Config for a merged and resolved tree, with every value checked."""
-    return Config(**{
-        name: SECTIONS[name](**{key: _checked(f"{name}.{key}", value) for key, value in values.items()})
-        for name, values in tree.items()
-    })  # fmt: skip
+def build_config(tree: dict[str, Any], mistakes: Mistakes) -> Config:
+    """Return the Config for a merged and resolved tree. A wrong value is noted as a mistake, and left out."""
+    sections = _checked_sections({name: values for name, values in tree.items() if name != "tasks"}, mistakes)
+    config = Config(**{name: SECTIONS[name](**values) for name, values in sections.items()})
+    for name, task in (tree.get("tasks") or {}).items():
+        if task is not None:
+            own = {section: values for section, values in task.items() if section != "weight"}
+            config.tasks[name] = {"weight": 1.0} | _checked_sections(own, mistakes, f"tasks.{name}: ")
+            with mistakes.noting():
+                config.tasks[name]["weight"] = _weight(name, task.get("weight", 1))
+    return config
+
+
+def _known_tasks(tasks: Any, mistakes: Mistakes, prefix: str) -> dict[str, Any] | None:
+    """Do for `tasks` what `known_keys` does. A null removes one task, or all, that an earlier file has."""
+    if tasks is None:
+        return None
+    if not isinstance(tasks, dict) or not all(isinstance(task, dict | None) for task in tasks.values()):
+        mistakes.messages.append(
+            f"{prefix}tasks must be a mapping, as in `tasks: {{NAME: {{data: {{train: FILE}}}}}}`."
+        )
+        return {}
+    known: dict[str, Any] = dict.fromkeys(str(name) for name, task in tasks.items() if task is None)
+    for name, task in tasks.items():
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            mistakes.messages.append(f"{prefix}A task's name takes only letters, digits, _ and -, not {name!r}.")
+        elif task is not None:
+            known[str(name)] = _known_task(task, mistakes, f"{prefix}tasks.{name}: ")
+    return known
+
+
+def _known_task(task: dict[Any, Any], mistakes: Mistakes, prefix: str) -> dict[str, Any]:
+    choices = ["weight", *dict.fromkeys(key.split(".")[0] for key in TASK_SETTINGS)]
+    for name in task.keys() - {*choices, *SECTIONS}:
+        mistakes.messages.append(f"{prefix}Unknown key {name}. A task takes {', '.join(choices)}.")
+    sections = {name: values for name, values in task.items() if name in SECTIONS and values is not None}
+    known = known_keys(sections, mistakes, prefix)
+    for key in (f"{section}.{name}" for section, values in known.items() for name in values):
+        if key not in TASK_SETTINGS:
+            mistakes.messages.append(f"{prefix}{key} is the same for all tasks. Set it at the top level.")
+    return known | ({"weight": task["weight"]} if "weight" in task else {})
+
+
+def _checked_sections(tree: dict[str, Any], mistakes: Mistakes, prefix: str = "") -> dict[str, Any]:
+    sections: dict[str, Any] = {name: {} for name in tree}
+    for name, values in tree.items():
+        for key, value in values.items():
+            with mistakes.noting(prefix):
+                sections[name][key] = _checked(f"{name}.{key}", value)
+    return sections
+
+
+def _weight(task: str, value: Any) -> float:
+    with suppress(ValueError):
+        if (weight := float(_convert(value, float))) >= 0:
+            return weight
+    raise UserError(f"tasks.{task}.weight must be a number that is at least 0, not {value!r}.")
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:

@@ -5,10 +5,13 @@ A rollout holds groups, a group holds the episodes of one problem, and an episod
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from megarl.core.task_state import TaskState
 
 Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
@@ -175,7 +178,7 @@ class RolloutIndex:
     output_length: Ints
     tree_position: Ints  # The row's place in an order that puts common prefixes side by side.
     shared: Ints  # How many leading input tokens are known to equal those of the previous row in that order.
-    tasks: tuple[str, ...] = ()  # One for each group: the name of its problem's data set.
+    tasks: tuple[str, ...] = ()  # One for each group: the name of its task or, without `tasks`, of its data set.
     terms: dict[str, Floats] = field(default_factory=dict)  # Each of `Score.extras`, or NaN for a row without it.
 
     def __len__(self) -> int:
@@ -192,6 +195,7 @@ class Rollout:
     cursor: DataCursor = DataCursor()  # The data cursor to store once this rollout has been trained on.
     metrics: Metrics = field(default_factory=dict)
     failure: str = ""  # The most common reason why its episodes failed, or "" if none did.
+    tasks: "dict[str, TaskState]" = field(default_factory=dict)  # To store with the cursor, if the rows were sampled.
 
 
 @dataclass(frozen=True)

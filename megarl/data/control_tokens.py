@@ -56,6 +56,10 @@ class ControlTokens:
         """Escape every string in the messages except their roles, including the arguments of earlier tool calls."""
         return [self._escape_value(m, m["role"] == "tool") | {"role": m["role"]} for m in messages]
 
+    def escape_strings(self, value: Any) -> Any:
+        """Escape every string inside lists and mappings, such as tools' schemas."""
+        return self._escape_value(value, is_result=False)
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Return the ids of each text, with no special token added."""
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)

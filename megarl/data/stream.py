@@ -1,6 +1,7 @@
 """Decides the order in which training problems are drawn."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from megarl.core.errors import UserError
@@ -37,12 +38,15 @@ class PromptStream:
         """The number of positions left to hand out, which is infinite without a limit on epochs."""
         return len(self._reissue) + max(self._end - self.cursor.issued, 0)
 
-    def issue(self, count: int) -> list[int]:
+    def issue(self, count: int, skips: Callable[[int], bool] = lambda position: False) -> list[int]:
         """Return up to `count` next positions. Those that were pending when the run was resumed come first."""
         again, self._reissue = self._reissue[:count], self._reissue[count:]
-        start = self.cursor.issued
-        fresh = range(start, int(min(start + count - len(again), self._end)))
-        self.cursor = replace(self.cursor, issued=start + len(fresh), pending=(*self.cursor.pending, *fresh))
+        position, fresh = self.cursor.issued, list[int]()
+        while len(again) + len(fresh) < count and position < self._end:
+            if not skips(position):
+                fresh.append(position)
+            position += 1
+        self.cursor = replace(self.cursor, issued=position, pending=(*self.cursor.pending, *fresh))
         return [*again, *fresh]
 
     def mark_trained(self, positions: list[int]) -> DataCursor:

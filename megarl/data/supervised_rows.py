@@ -53,9 +53,7 @@ class RowEncoder:
     def _whole_rows(self, demonstration: Demonstration) -> list[Row]:
         if isinstance(prompt := demonstration.prompt, str):
             return [self._plain_row(prompt, demonstration.response)]
-        # The tools' schemas are the user's text too, and are escaped as a last message.
-        escaped = self._control.escape_messages([*prompt, {"role": "system", "tools": demonstration.tools}])
-        messages, tools = escaped[:-1], escaped[-1]["tools"]
+        messages, tools = self._control.escape_messages(prompt), self._control.escape_strings(demonstration.tools)
         turns = [number for number, message in enumerate(messages) if number and message.get("weight")]
         return [self._turn(messages[:turn], messages[turn], tools, demonstration.place) for turn in turns]
 

@@ -60,6 +60,7 @@ class Environment:
     """
 
     has_turns = True  # Whether it may sample again after the first response, or use stop strings.
+    _shares_first_prompt = True  # Whether a task's episodes begin with its `prompt_ids`.
 
     def __init__(self, config: Config, tokenizer: Any, rewards: Scorer, context: int) -> None:
         self.config, self.tokenizer, self.context = config, tokenizer, context
@@ -71,7 +72,7 @@ class Environment:
         An override may append follow-up groups, but the task's own group must stay first. Follow-up groups are trained
         after all of the step's primary groups.
         """
-        if task.samples > 1:
+        if task.samples > 1 and self._shares_first_prompt:
             await sampler.prefill(task.prompt_ids)
         seeds = [None if task.seed is None else derive_seed(task.seed, sample) for sample in range(task.samples)]
         return [Group(await asyncio.gather(*(self._play_episode(task, sampler, seed) for seed in seeds)), task.problem)]

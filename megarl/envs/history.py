@@ -4,10 +4,12 @@ Sampled ids are kept as they are rather than decoded and tokenized again, so eac
 the prefix tree computes the history once. Text from tools and users is escaped, so it never becomes a special token.
 """
 
+import copy
+from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,8 +23,11 @@ from megarl.data.control_tokens import ControlTokens, unescape
 class ChatFormat:
     """Converts between messages, text and token ids, using a tokenizer's chat template and the tools' schemas."""
 
-    def __init__(self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]]) -> None:
-        self._tokenizer, self._data = tokenizer, config.data
+    def __init__(
+        self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]], joins_results: bool = False
+    ) -> None:
+        """With `joins_results`, tool results in a row are one user message for a template without tools."""
+        self._tokenizer, self._data, self._joins_results = tokenizer, config.data, joins_results
         self.reasoning = reasoning_markers(config.reward, tokenizer)
         self.control_tokens = ControlTokens(tokenizer, self.reasoning)
         # All added tokens, since Qwen does not mark <tool_response> and <think> as special.
@@ -34,16 +39,22 @@ class ChatFormat:
         self.takes_tools = render_chat([QUESTION], config.data, tokenizer, schemas) != without_tools
         self._schemas = schemas if self.takes_tools else []
 
+    def with_schemas(self, schemas: list[dict[str, Any]]) -> Self:
+        """Return this format with other tools, which a client has sent. That is far quicker than making one."""
+        other = copy.copy(self)
+        other._schemas = self.control_tokens.escape_strings(schemas) if self.takes_tools else []
+        return other
+
     def render(self, messages: Messages) -> str:
         """Apply the chat template. If it does not support tools, their results become user messages."""
         if not self.takes_tools:
-            messages = [
-                {"role": "user", "content": f"<tool_response>\n{m['content']}\n</tool_response>"}
-                if m["role"] == "tool"
-                else m
-                for m in messages
-            ]
+            runs = groupby(messages, lambda message: message["role"] == "tool")
+            messages = [m for are_results, run in runs for m in (self._as_user(run) if are_results else run)]
         return render_chat(messages, self._data, self._tokenizer, self._schemas)
+
+    def _as_user(self, results: Iterable[dict[str, Any]]) -> Messages:
+        texts = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in results]
+        return [{"role": "user", "content": text} for text in (["\n".join(texts)] if self._joins_results else texts)]
 
     def encode(self, text: str) -> Ints:
         """Tokenize rendered text, in which an escaped special token is ordinary text."""
@@ -64,26 +75,39 @@ class History:
         self._text = chat_format.render(self._messages)
         self.ids = chat_format.encode(self._text)
 
-    def add_reply(self, row: Row, stop_ids: tuple[int, ...]) -> str:
-        """Append a sampled turn, and return its text.
+    def branch(self) -> Self:
+        """Return a copy, which can be continued in another way."""
+        other = copy.copy(self)
+        other._messages = list(self._messages)
+        return other
+
+    def add_reply(self, row: Row, stop_ids: tuple[int, ...], cut_before: tuple[str, ...] = ()) -> str:
+        """Append a sampled turn up to the first string of `cut_before`, and return its text.
 
         The end-of-turn token is dropped, because the template adds it again along with whatever follows it.
         """
         last = int(row.output_ids[-1])
         ids = row.output_ids[:-1] if last in stop_ids and last not in self._format.text_stop_ids else row.output_ids
-        text = self._format.decode(ids)
+        decoded = self._format.decode(ids)
+        text = decoded[: min((decoded.index(stop) for stop in cut_before if stop in decoded), default=None)]
+        while not text.startswith(decoded):  # Where the cut is inside a token, the next turn tokenizes its start.
+            decoded = self._format.decode(ids := ids[:-1])
         self._messages.append({"role": "assistant", "content": text})
-        self._text, self.ids = self._text + text, np.concatenate([self.ids, ids])
+        self._text, self.ids = self._text + decoded, np.concatenate([self.ids, ids])
         return unescape(text)
 
     def add_observations(self, messages: Messages) -> int:
-        """Append the environment's messages, and return how many earlier tokens the chat template rewrote.
+        """Call `add_messages` with the environment's messages, in which no text becomes an added token."""
+        escape = self._format.control_tokens.escape_all
+        return self.add_messages([message | {"content": escape(message["content"])} for message in messages])
+
+    def add_messages(self, escaped: Messages) -> int:
+        """Append messages after a reply, and return how many earlier tokens the chat template rewrote.
 
         Some templates drop earlier reasoning, for example. The trainer cannot share rewritten tokens between turns.
         """
-        escape = self._format.control_tokens.escape_all
         before = self.ids
-        text = self._render_with_observations([m | {"content": escape(m["content"])} for m in messages])
+        text = self._render_with_observations(escaped)
         if text.startswith(self._text):
             self.ids = np.concatenate([before, self._format.encode(text[len(self._text) :])])
         else:
@@ -98,10 +122,11 @@ class History:
         for form in self._reply_forms(reply):
             messages = [*earlier, form, *observations]
             text = self._format.render(messages)
+            if text.startswith(self._text):
+                self._messages = messages
+                return text
             kept = len(commonprefix([self._text, text]))  # noqa: RUF071 (these are texts, not paths)
             renderings.append((kept, messages, text))
-            if text.startswith(self._text):
-                break
         _, self._messages, text = max(renderings, key=itemgetter(0))
         return text
 

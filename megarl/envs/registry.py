@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 from megarl.config.schema import Config
+from megarl.config.tasks import task_configs
 from megarl.core.errors import UserError
 from megarl.core.plugins import load_plugin
 from megarl.envs.agent.spec import AgentSpec
+from megarl.envs.external.spec import ExternalSpec
 from megarl.envs.rise.spec import RiseSpec
 from megarl.envs.spec import EnvironmentSpec, SingleTurnSpec
 
@@ -13,12 +15,23 @@ if TYPE_CHECKING:
     from megarl.envs.environment import Environment
 
 _SETTING = "rollout.environment"
-BUILT_IN: dict[str, type[EnvironmentSpec]] = {"single_turn": SingleTurnSpec, "rise": RiseSpec, "agent": AgentSpec}
+BUILT_IN: dict[str, type[EnvironmentSpec]] = {
+    "single_turn": SingleTurnSpec,
+    "rise": RiseSpec,
+    "agent": AgentSpec,
+    "external": ExternalSpec,
+}
 
 
 def environment_spec(config: Config) -> EnvironmentSpec:
     """Return the spec of the config's environment. No plug-in is loaded for it."""
     return BUILT_IN.get(config.rollout.environment, EnvironmentSpec)(config)
+
+
+def max_concurrent_episodes(config: Config) -> int | None:
+    """Return the most episodes of all tasks that run on one server at a time, or None if a task sets no limit."""
+    limits = [environment_spec(task).max_concurrent_episodes() or 0 for task in task_configs(config)]
+    return sum(limits) if all(limits) else None
 
 
 def environment_class(name: str) -> "type[Environment]":

@@ -29,6 +29,7 @@ class EnvironmentSpec:
 
     class_path: ClassVar[str]  # Of a built-in environment, as `package.module:name`.
     always_uses_chat_template = False  # Whether even a plain-text prompt goes through the chat template.
+    shows_first_prompt = True  # Whether megarl makes the first prompt, and so can show it before the run.
 
     def __init__(self, config: Config) -> None:
         self.config = config

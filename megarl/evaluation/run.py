@@ -3,10 +3,7 @@
 import asyncio
 import copy
 import json
-import tempfile
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
 from megarl.config.schema import Config
@@ -19,7 +16,8 @@ from megarl.evaluation.scores import Response, benchmark_scores
 from megarl.evaluation.voting import read_votes
 from megarl.launch.preflight import prepare_evaluation
 from megarl.launch.reservation import Reservation, reserve, running_ray
-from megarl.launch.served_base import adapter_notices, serving_base
+from megarl.launch.served_base import adapter_notices
+from megarl.launch.served_model import servable
 from megarl.planning.job import Job
 from megarl.rollout.metrics import Outcome, evaluation_metrics
 from megarl.tracking.logs import output_to
@@ -27,6 +25,8 @@ from megarl.tracking.metrics import finite
 from megarl.tracking.run_folder import RunFolder
 
 FORMAT_VERSION = 1
+
+type Played = tuple[str, list[Group]]  # The name of a problem's task, and its groups.
 
 
 def evaluate(config: Config) -> dict[str, Any]:
@@ -45,21 +45,27 @@ def evaluate(config: Config) -> dict[str, Any]:
             notices, played = _sample(job, reservation)
             responses = asyncio.run(read_votes(config, job.model.load_tokenizer(), played))
     with atomic_write(folder / "responses.jsonl") as file:
-        file.writelines(json.dumps(responses_line(groups), default=str) + "\n" for groups in played)
+        file.writelines(json.dumps(responses_line(groups), default=str) + "\n" for _, groups in played)
     results = _results(config, played, responses, notices)
     write_json(folder / "results.json", results)
     return results
 
 
 def _results(
-    config: Config, played: list[list[Group]], responses: list[list[Response]], notices: list[str]
+    config: Config, played: list[Played], responses: list[list[Response]], notices: list[str]
 ) -> dict[str, Any]:
     """Return the contents of results.json. `played` and `responses` have an entry for each problem."""
     by_source: dict[str, list[list[Response]]] = {}
-    for groups, graded in zip(played, responses, strict=True):
+    sources = Counter(task for task, _ in {(task, groups[0].problem.source) for task, groups in played})
+    for (task, groups), graded in zip(played, responses, strict=True):
         if len(groups[0].scored) == len(graded):  # A failed episode is neither right nor wrong.
-            by_source.setdefault(groups[0].problem.source, []).append(graded)
-    episodes = [episode for groups in played for episode in groups[0].episodes]
+            source = groups[0].problem.source
+            name = source if not task else task if sources[task] == 1 else f"{task}/{source}"
+            by_source.setdefault(name, []).append(graded)
+    episodes = [episode for _, groups in played for episode in groups[0].episodes]
+    outcomes = [
+        Outcome.of(e.score, e.rows, counts=e.counts, task=task) for task, groups in played for e in groups[0].episodes
+    ]
     errors = [episode.score.error for episode in episodes if episode.score.reward is None]
     if not by_source:
         raise RunError(f"Every problem has a failed episode: {errors[0]}")
@@ -75,45 +81,28 @@ def _results(
             source: {"problems": len(problems), "scores": benchmark_scores(problems)}
             for source, problems in by_source.items()
         },
-        "metrics": finite(evaluation_metrics([Outcome.of(e.score, e.rows, counts=e.counts) for e in episodes])),
+        "metrics": finite(evaluation_metrics(outcomes)),
         "warnings": warnings,
         "config": public_tree(config),
     }
 
 
-def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[list[Group]]]:
+def _sample(job: Job, reservation: Reservation) -> tuple[list[str], list[Played]]:
     """Start the engines and play every held-out problem. Return the data's warnings, and each problem's groups."""
     notices = adapter_notices(job)
-    with tempfile.TemporaryDirectory(dir=job.folder.path) as scratch, serving_base(job, notices.append):
-        if job.served_lora:
-            _write_adapter(job, Path(scratch))
-        elif not job.model.is_servable:  # No trainer is there to push the weights.
-            from megarl.checkpoint.convert import as_hf
+    with servable(job, notices.append) as (job, adapter), running_ray(job, reservation) as coordinator:
+        from megarl.rollout.ray_calls import ray_result
 
-            job = replace(job, model=as_hf(job.model, Path(scratch) / "hf"))
-        with running_ray(job, reservation) as coordinator:
-            from megarl.rollout.ray_calls import ray_result
-
-            assert coordinator is not None
-            source_info = ray_result(coordinator.open.remote())
-            ray_result(coordinator.wait_for_engines.remote())
-            if job.served_lora:
-                ray_result(coordinator.begin_update.remote())
-                ray_result(coordinator.load_adapter.remote(Path(scratch).resolve(), 0))
-                ray_result(coordinator.end_update.remote(0))
-            stored = ray_result(coordinator.held_out_groups.remote())
-            warnings = [notice.text for notice in notices + source_info.notices if notice.warning]
-            return warnings, [ray_result(each) for each in stored]
-
-
-def _write_adapter(job: Job, folder: Path) -> None:
-    """Write the adapters of model.path for the engines to load."""
-    from megarl.checkpoint.peft_files import write_for_engine
-    from megarl.checkpoint.weights import open_adapter_reader, read_whole
-
-    model, adapter = job.model.architecture, job.model.adapter
-    assert adapter
-    write_for_engine(folder, model, adapter.lora, partial(read_whole, open_adapter_reader(adapter, model)), job.engine)
+        assert coordinator is not None
+        source_info = ray_result(coordinator.open.remote())
+        ray_result(coordinator.wait_for_engines.remote())
+        if adapter:
+            ray_result(coordinator.begin_update.remote())
+            ray_result(coordinator.load_adapter.remote(adapter, 0))
+            ray_result(coordinator.end_update.remote(0))
+        stored = ray_result(coordinator.held_out_groups.remote())
+        warnings = [notice.text for notice in notices + source_info.notices if notice.warning]
+        return warnings, [(task, ray_result(groups)) for task, groups in stored]
 
 
 def responses_line(groups: list[Group]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from megarl.config.schema import Config, RewardConfig
+from megarl.config.tasks import task_specs
 from megarl.core.records import Episode, Group, Problem, RewardContext
 from megarl.data.boxed import last_boxed
 from megarl.data.prompts import templated_prompt
@@ -15,14 +16,15 @@ from megarl.rewards.scorer import Scorer, open_scorer
 from megarl.rewards.short_answers import words
 
 
-async def read_votes(config: Config, tokenizer: Any, played: list[list[Group]]) -> list[list[Response]]:
-    """Return each problem's graded responses, from its groups in `played`.
+async def read_votes(config: Config, tokenizer: Any, played: list[tuple[str, list[Group]]]) -> list[list[Response]]:
+    """Return each problem's graded responses, from its task's name and its groups in `played`.
 
     A problem's first group holds its responses, and any further groups hold the model's critiques of them.
     """
     async with open_scorer(RewardConfig(workers=config.reward.workers)) as scorer:
-        votes = _Votes(config, ResponseReader(config, tokenizer), scorer)
-        return await asyncio.gather(*map(votes.of_problem, played))
+        configs = {spec.name: spec.config for spec in task_specs(config)}
+        votes = {name: _Votes(own, ResponseReader(own, tokenizer), scorer) for name, own in configs.items()}
+        return await asyncio.gather(*(votes[task].of_problem(groups) for task, groups in played))
 
 
 class _Votes:

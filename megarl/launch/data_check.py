@@ -9,6 +9,7 @@ import numpy as np
 
 from megarl.checkpoint.model_folder import open_without_weights
 from megarl.config.schema import Config
+from megarl.config.tasks import task_specs
 from megarl.core.errors import UserError
 from megarl.core.records import Messages, Notice, Problem, RewardContext
 from megarl.data.chat_template import reasoning_markers
@@ -52,6 +53,8 @@ async def check_data(config: Config, source: Source | None, has_model: bool) -> 
     """
     if config.algorithm.is_supervised:
         return _check_demonstrations(config, source)
+    if config.tasks and source is None:
+        return await _check_tasks(config)
     scorer = make_scorer(replace(config.reward, workers=1))  # It starts when it is first used.
     try:
         if source is None:
@@ -63,6 +66,22 @@ async def check_data(config: Config, source: Source | None, has_model: bool) -> 
         return replace(report, notices=report.notices + _compare_with_config(config, source, report.problems[0]))
     finally:
         await scorer.close()
+
+
+async def _check_tasks(config: Config) -> FileReport:
+    """Check each task's files with its own settings, and show the first example of each."""
+    reports, notices = [], list[Notice]()
+    for spec in (spec for spec in task_specs(config) if spec.config.data.train or spec.config.data.eval):
+        with spec.named_in_errors():
+            reports.append(await check_data(spec.config, None, has_model=True))
+        notices += (replace(notice, text=spec.labelled(notice.text)) for notice in reports[-1].notices)
+    return FileReport(
+        [problems for report in reports for problems in report.problems],
+        [reason for report in reports for reason in report.skipped],
+        [report.examples[0] for report in reports],
+        notices,
+        [count for report in reports for count in report.token_counts or ()],
+    )
 
 
 def _check_demonstrations(config: Config, source: Source | None) -> FileReport:

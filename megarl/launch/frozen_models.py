@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.schema import Config
+from megarl.config.tasks import task_configs
 from megarl.core.errors import UserError
 from megarl.engines.sglang.teacher import check_teacher_server
 from megarl.models.architecture import Architecture
@@ -38,7 +39,8 @@ def _check_sizes(spec: ScoringModelSpec, config: Config, policy: Architecture) -
             f"{name}.path: its vocab_size is {model.vocabulary}, and the policy can sample any of {policy.vocabulary} "
             f"ids. Choose a {name} with the same tokenizer, and a vocab_size that is at least as large."
         )
-    longest = longest_row(config, policy) if config.data.max_prompt_tokens else policy.context
+    is_limited = all(task.data.max_prompt_tokens for task in task_configs(config))
+    longest = longest_row(config, policy) if is_limited else policy.context
     if model.context < longest:
         raise UserError(
             f"{name}.path: its context has {model.context} tokens, and a row can have {longest}. Lower "

@@ -12,6 +12,7 @@ from megarl.config.plugin_settings import check_declared_settings
 from megarl.config.row_sources import needs_engines, row_source
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
+from megarl.config.tasks import has_held_out, task_configs, task_specs
 from megarl.core.errors import UserError, nearest
 from megarl.core.files import fingerprint, user_path
 from megarl.core.plugins import check_location, load_plugin, split_reference
@@ -60,7 +61,7 @@ def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks
     check_source_settings(config)
 
     def plan_for(model: Architecture) -> tuple[Layout, Kernels, Placement]:
-        if (config.data.max_prompt_tokens or 0) >= model.context:
+        if any((task.data.max_prompt_tokens or 0) >= model.context for task in task_configs(config)):
             raise UserError(f"data.max_prompt_tokens can be at most {model.context - 1} for this model.")
         if config.train.routing_replay is True and not model.experts:
             raise UserError("train.routing_replay needs a model with experts. Set it to false.")
@@ -148,6 +149,12 @@ def _check_plugin_settings(config: Config) -> None:
 
 
 def _check_data_and_reward(config: Config) -> None:
+    for spec in task_specs(config):
+        with spec.named_in_errors():
+            _check_task(spec.config)
+
+
+def _check_task(config: Config) -> None:
     """Read the start of each data file, load the reward, and check the environment's setup."""
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
     for sources, needs_answers in ((train, config.needs_answers), (held_out, not config.reward.path)):
@@ -159,16 +166,18 @@ def _check_data_and_reward(config: Config) -> None:
 
 
 def _data_fingerprint(config: Config) -> dict[str, str]:
-    """Return the training data's fingerprint, under its config key."""
-    train = data_sources("data.train", config.data.train)
-    return {"data.train": fingerprint(file for source in train for file in source.files)}
+    """Return the fingerprint of each task's training data, under its config key."""
+    given = {spec.key("data.train"): spec.config.data.train for spec in task_specs(config) if spec.weight}
+    return {
+        key: fingerprint(f for source in data_sources(key, own) for f in source.files) for key, own in given.items()
+    }
 
 
 def _check_best_metric(config: Config) -> None:
     name = config.checkpoint.best_metric
     if name and not any(fnmatch(name, re.sub(r"[A-Z]+", "*", known)) for known in METRICS):
         raise UserError(f"checkpoint.best_metric: there is no metric {name}. Did you mean {nearest(name, METRICS)}?")
-    if name and name.startswith("eval/") and not config.data.eval:
+    if name and name.startswith("eval/") and not has_held_out(config):
         raise UserError(f"checkpoint.best_metric={name} needs held-out problems. Set data.eval.")
     if name == "eval/loss" and config.checkpoint.best_mode == "max":
         raise UserError("checkpoint.best_metric=eval/loss is best where it is lowest. Set checkpoint.best_mode=min.")

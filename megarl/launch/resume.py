@@ -7,8 +7,10 @@ from typing import Any
 
 from megarl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, corrupt_file, read_manifest, verify_contents
 from megarl.checkpoint.model_folder import BASE_MODEL, ModelFolder, open_without_base
+from megarl.checkpoint.pass_rates import with_pass_rates
 from megarl.config.schema import Config, LoraConfig
 from megarl.config.show import differences
+from megarl.config.tasks import task_specs
 from megarl.core.errors import UserError, missing_path
 from megarl.core.files import by_step, user_path
 from megarl.core.records import DataCursor, Event, Notice
@@ -51,7 +53,8 @@ def with_resume(job: Job, report: Callable[[Event], None]) -> Job:
             report(Notice(text, warning=True))
             job = replace(job, model=folder)
         state = RunState.from_json(run["state"])
-        state = state if keeps_data else replace(state, cursor=DataCursor())
+        state = replace(state, tasks=with_pass_rates(path, state.tasks))
+        state = state if keeps_data else replace(state, cursor=DataCursor(), tasks={})
         return replace(job, resume=Resume(folder, state, run["optimizer_format"], is_branch=not own))
     if damaged:
         raise UserError(f"No checkpoint is intact. {damaged[0]} To start again, move {job.folder.checkpoints} away.")
@@ -118,10 +121,14 @@ def _refuse_changes(job: Job, run: dict[str, Any], path: Path, keeps_data: bool)
     if BASE_MODEL in run["inputs"] and run["inputs"][BASE_MODEL] != job.inputs[BASE_MODEL]:
         raise UserError(f"{path} holds adapters for another model than model.path. Set that to their base model.")
     fixes = {} if job.lora else {"model.path": _HOW_TO_FIX}
-    for key, fix in (fixes | ({"data.train": _HOW_TO_FIX_DATA} if keeps_data else {})).items():
+    data_fixes = {spec.key("data.train"): _HOW_TO_FIX_DATA for spec in task_specs(job.config) if keeps_data}
+    for key, fix in (fixes | data_fixes).items():
         if key in run["inputs"].keys() & job.inputs.keys() and run["inputs"][key] != job.inputs[key]:
             raise UserError(f"{key} has different contents than when {path} was saved. {fix}")
-    for key in _DATA_ORDER if keeps_data else ():
+    shuffles = [
+        spec.key("data.shuffle") for spec in task_specs(job.config) if spec.name in run["state"].get("tasks", ())
+    ]
+    for key in (*_DATA_ORDER, *shuffles) if keeps_data else ():
         if key in changed:
             old, new = changed[key]
             raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_HOW_TO_FIX_DATA}")

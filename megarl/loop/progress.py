@@ -33,4 +33,5 @@ class Progress:
             progress={learner.name: learner.progress for learner in learners},
             failed_steps=self.state.failed_steps + 1 if mostly_failed else 0,
             cursor=rollout.cursor,
+            tasks=rollout.tasks,
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from megarl.config.tasks import has_held_out
 from megarl.core.records import Metrics, Rollout
 from megarl.core.seeds import derive_seed
 from megarl.loop.interruptions import UpdateGuard
@@ -77,7 +78,7 @@ class TrainingLoop:
 
     def _is_evaluation_due(self) -> bool:
         config, step = self.job.config, self.progress.step
-        if not config.data.eval:
+        if not has_held_out(config):
             return False
         if step == 0:
             return config.eval.before

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from megarl.config.schema import Config
+from megarl.config.tasks import task_configs
 from megarl.envs.registry import environment_spec
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
@@ -40,14 +41,18 @@ class BatchShape:
 
 def longest_row(config: Config, model: Architecture) -> int:
     """Return the most tokens that a row can have."""
-    return environment_spec(config).max_row_tokens(model.context)
+    return max(environment_spec(task).max_row_tokens(model.context) for task in task_configs(config))
 
 
 def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape]:
-    """Return three worst cases for rows of up to `row` tokens.
+    """Return three worst cases of each task, for rows of up to `row` tokens.
 
     They have the longest rows, the most trained tokens, and the most gathered keys.
     """
+    return [shape for task in task_configs(config) for shape in _fullest_of_task(task, layout, row)]
+
+
+def _fullest_of_task(config: Config, layout: Layout, row: int) -> list[BatchShape]:
     multiple, rollout = layout.token_multiple, config.rollout
     budget = max(config.train.max_tokens * layout.cp // multiple, 1) * multiple
     samples = rollout.samples if config.train.share_prefixes else 1

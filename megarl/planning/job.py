@@ -1,7 +1,7 @@
 """A validated run: its config, with everything that was decided before it started. Imports no torch."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder
@@ -9,6 +9,7 @@ from megarl.config.row_sources import needs_engines
 from megarl.config.schema import Config
 from megarl.core.files import user_path
 from megarl.core.records import DataCursor
+from megarl.core.task_state import TaskState
 from megarl.models.kernels import Kernels
 from megarl.models.layout import Layout
 from megarl.models.lora import Lora
@@ -33,22 +34,38 @@ class RunState:
     step: int = 0
     progress: dict[str, OptimizerProgress] = field(default_factory=dict)  # By model: "policy" and "critic".
     failed_steps: int = 0  # Consecutive steps in which most episodes failed.
-    cursor: DataCursor = DataCursor()  # The position in the training data.
+    cursor: DataCursor = DataCursor()  # The position in `data.train`.
+    tasks: dict[str, TaskState] = field(default_factory=dict)  # By name. Only a run that samples has any.
+
+    @property
+    def task_states(self) -> dict[str, TaskState]:
+        """Each task's state, also from a checkpoint that has only a cursor."""
+        return self.tasks or ({"": TaskState(self.cursor)} if self.cursor.issued else {})
 
     def to_json(self) -> dict[str, Any]:
         """Return the state as a checkpoint's manifest stores it. That format calls the cursor `ledger`."""
-        state = asdict(self)
+        state = asdict(replace(self, tasks={}))
         state["ledger"] = state.pop("cursor")
+        for name, task in self.tasks.items():  # The histories have files of their own.
+            state["tasks"][name] = {"ledger": asdict(task.cursor), "weight": task.weight, "counted": task.counted}
+        if not self.tasks:
+            del state["tasks"]
         return state
 
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> "RunState":
         """Read what `to_json` wrote."""
-        stored = state["ledger"]
-        cursor = DataCursor(**stored | {"pending": tuple(stored["pending"])})
+
+        def cursor(stored: dict[str, Any]) -> DataCursor:
+            return DataCursor(stored["issued"], tuple(stored["pending"]), stored.get("problems"))
+
+        tasks = {
+            name: TaskState(cursor(task["ledger"]), task["weight"], task["counted"])
+            for name, task in state.get("tasks", {}).items()
+        }
         progress = {name: OptimizerProgress(**values) for name, values in state["progress"].items()}
-        counters = {key: value for key, value in state.items() if key not in ("ledger", "progress")}
-        return cls(progress=progress, cursor=cursor, **counters)
+        counters = {key: value for key, value in state.items() if key not in ("ledger", "progress", "tasks")}
+        return cls(progress=progress, cursor=cursor(state["ledger"]), tasks=tasks, **counters)
 
 
 @dataclass(frozen=True)

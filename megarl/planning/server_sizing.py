@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from megarl.config.schema import Config
-from megarl.envs.registry import environment_spec
+from megarl.config.tasks import task_configs
+from megarl.envs.registry import max_concurrent_episodes
 from megarl.planning.server_layout import ServerLayout, integer_flag
 
 _MIB = 2**20
@@ -40,9 +41,9 @@ def server_load(config: Config, servers: int, concurrency: int, trains: bool = T
     """Return the most requests that one server decodes at a time in a rollout."""
     rollout = config.rollout
     # A prompt's samples stay on one server. An evaluation sends all its problems at once, however many they are.
-    step = math.ceil(rollout.prompts / servers) * rollout.samples
+    step = math.ceil(rollout.prompts / servers) * max(task.rollout.samples for task in task_configs(config))
     load = min(step * (1 + rollout.max_staleness), concurrency) if trains else concurrency
-    return min(load, environment_spec(config).max_concurrent_episodes() or load)
+    return min(load, max_concurrent_episodes(config) or load)
 
 
 def max_running_requests(layout: ServerLayout, concurrency: int) -> int:

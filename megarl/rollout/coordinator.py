@@ -6,6 +6,7 @@ waiting ranks when a server is lost. `StepSampler` decides what is sampled.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayTaskError
 
+from megarl.config.tasks import task_configs
 from megarl.core.errors import MegarlError, Preempted, ServerLost
 from megarl.core.records import Group, GroupAddress
 from megarl.core.system.processes import never_import_torch
@@ -24,7 +26,6 @@ from megarl.rollout.mixture import TaskMixture
 from megarl.rollout.ray_calls import start_actor
 from megarl.rollout.sources.interface import Evaluation, SourceInfo
 from megarl.rollout.step_sampler import StepSampler, StoredRollout
-from megarl.rollout.tasks import task_specs
 from megarl.rollout.worker import RolloutWorker, WorkerHandle
 
 _MAX_CONCURRENT_CALLS = 100_000  # Every rank, and every episode of a split group, waits in a call of its own.
@@ -49,7 +50,8 @@ class Coordinator:
     def __init__(self, job: Job, workers: list[WorkerHandle], env: DriverEnv) -> None:
         env.enter(job.folder.log("coordinator"), job.machines[0].address, gpus=())
         ignore_stop_signals()
-        never_import_torch()
+        if not any(task.curriculum.choose for task in task_configs(job.config)):
+            never_import_torch()
         self._job, self._workers = job, workers
         self._shared_calls: dict[str, tuple[int, asyncio.Future[Any]]] = {}  # The newest of each kind, with its step.
         self._receiving: asyncio.Future[list[None]] | None = None  # The engines' part of the current weight update.
@@ -84,8 +86,8 @@ class Coordinator:
         return await self._shared_call("evaluate", step, self._sampler.evaluate)
 
     @ray.method
-    async def held_out_groups(self) -> "list[list[ray.ObjectRef[Group]]]":
-        """Sample the held-out problems for `megarl eval`, and return references to the groups of each."""
+    async def held_out_groups(self) -> "list[tuple[str, list[ray.ObjectRef[Group]]]]":
+        """Sample the held-out problems for `megarl eval`, and return the task and the groups of each."""
         return await self._unless_interrupted(asyncio.ensure_future(self._sampler.held_out_groups()))
 
     @ray.method
@@ -155,15 +157,15 @@ class Coordinator:
     async def _open(self) -> SourceInfo:
         job = self._job
         workers_loading = [worker.load_tasks.remote() for worker in self._workers]
-        mixture = TaskMixture(job, task_specs(job.config), [job.state.cursor])
+        mixture = TaskMixture(job, job.state.task_states)
         self._sampler = StepSampler(job, mixture, self._workers)
         await asyncio.gather(*workers_loading)
         notices = mixture.notices()
-        for task in mixture.tasks:
+        for task in (task for task in mixture.tasks if task.train or task.held_out):
             # The sampled rows are checked on a worker, where the environment and the reward are loaded.
             row_notices = self._workers[0].check_rows.remote(task.spec.name, task.sample_rows())
             file_notices = task.check_files()
-            notices += [*await row_notices, *file_notices]
+            notices += (replace(n, text=task.spec.labelled(n.text)) for n in [*await row_notices, *file_notices])
         longest_prompts = {task.spec.name: task.longest_prompt for task in mixture.tasks}
         self._watch_engines([worker.start_engine.remote(longest_prompts) for worker in self._workers])
         return SourceInfo(mixture.steps, notices)

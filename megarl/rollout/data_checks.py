@@ -133,12 +133,14 @@ def _uses_built_in_reward(config: Config) -> bool:
 
 
 def _user_code_reads_rows(config: Config) -> bool:
-    return bool(config.reward.path) or "rollout.environment" in dict(plugin_references(config))
+    return bool(
+        config.reward.path or dict(plugin_references(config)).keys() & {"rollout.environment", "agent.function"}
+    )
 
 
 def _unused(config: Config, file: str, fields: list[str]) -> Notice:
     names = ", ".join(fields)
-    if _user_code_reads_rows(config):
+    if _user_code_reads_rows(config) or config.agent.command:
         return Notice(f"{file}: these fields are not in the prompt, and reach your code in extra_info: {names}")
     advice = "If the model needs one, put its name in braces in data.template"  # No example: it could be an answer.
     return Notice(f"{file}: these fields are unused: {names}. {advice}", warning=True)

@@ -11,7 +11,7 @@ from collections.abc import Coroutine, Sequence
 from itertools import count, cycle
 from typing import Any
 
-from megarl.envs.registry import environment_spec
+from megarl.envs.registry import max_concurrent_episodes
 from megarl.planning.job import Job
 from megarl.rollout.summaries import GroupSummary
 from megarl.rollout.tasks import Assignment
@@ -43,7 +43,7 @@ class Dispatcher:
         # The local engine's rounding depends on which requests share a batch, so timing must not decide that.
         if len(workers) == 1 or (job.engine == "local" and job.deterministic):
             return cls(workers, math.inf)
-        episodes = environment_spec(job.config).max_concurrent_episodes() or job.concurrency
+        episodes = max_concurrent_episodes(job.config) or job.concurrency
         return cls(workers, min(episodes, job.concurrency))
 
     def play(self, assignments: Sequence[Assignment]) -> list[Played]:

@@ -21,6 +21,7 @@ class Outcome:
     kind: str = ""  # Its group's kind, which is empty for a primary group.
     answer: str = ""  # Set only in a follow-up group, for the share of the most common answer.
     counts: dict[str, int] = field(default_factory=dict)
+    task: str = ""
 
     @classmethod
     def of(cls, score: Score, rows: Sequence[Row], **labels: Any) -> "Outcome":
@@ -41,6 +42,7 @@ def training_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         **_extras(primary),
         **_lengths("rollout", primary),
         **_follow_ups("", outcomes),
+        **_by_task("", primary),
     }
 
 
@@ -54,7 +56,7 @@ def evaluation_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         | _failures("eval", outcomes)
         | _follow_ups("eval/", outcomes)
     )
-    metrics |= _episode_counts("eval/agent", primary)
+    metrics |= _episode_counts("eval/agent", primary) | _by_task("/eval", primary)
     for source in sources if len(sources) > 1 else ():
         metrics |= _scores(f"eval/source/{source}", [outcome for outcome in primary if outcome.source == source])
     return metrics
@@ -72,6 +74,15 @@ def _scores(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
     return {f"{prefix}/accuracy": accuracy, f"{prefix}/reward": _mean(_rewards(outcomes))}
 
 
+def _by_task(suffix: str, outcomes: Sequence[Outcome]) -> Metrics:
+    metrics: Metrics = {}
+    for task in sorted({outcome.task for outcome in outcomes} - {""}):
+        own, prefix = [outcome for outcome in outcomes if outcome.task == task], f"task/{task}{suffix}"
+        metrics |= _scores(prefix, own) | _lengths(prefix, own)
+        metrics[f"{prefix}/failed"] = _mean([outcome.score.reward is None for outcome in own])
+    return metrics
+
+
 def _extras(outcomes: Sequence[Outcome]) -> Metrics:
     """Return the mean of each of the reward's extras, over the episodes that have it, including failed ones."""
     scores = [outcome.score for outcome in outcomes]
@@ -81,7 +92,7 @@ def _extras(outcomes: Sequence[Outcome]) -> Metrics:
             values = [score.extras.get(name, 0.0) for score in scores if score.reward is not None]
         else:
             values = [score.extras[name] for score in scores if name in score.extras]
-        metrics[f"reward/extra/{name}"] = _mean(values)
+        metrics[f"reward/{name}" if name.startswith("term/") else f"reward/extra/{name}"] = _mean(values)
     return metrics
 
 

@@ -37,7 +37,7 @@ class PartialRollouts:
         so a long response is never dropped. Those fit in the step, since at most `rollout.prompts` are ever left over.
         """
         left_over = self._config.extra_prompt_count if step < self._mixture.steps else 0
-        drawn = self._mixture.draw(max(count + left_over - len(self._in_flight), 0))
+        drawn = self._mixture.draw(max(count + left_over - len(self._in_flight), 0), step)
         drawn = [replace(each, prompt=replace(each.prompt, index=next(self._indices))) for each in drawn]
         last_step = step + self._config.max_staleness
         played = self._dispatcher.play(drawn)

@@ -12,8 +12,9 @@ import ray
 
 from megarl.core.errors import RunError
 from megarl.core.files import explain_write_error
-from megarl.core.records import DataCursor, Group, Metrics, RolloutIndex
+from megarl.core.records import Group, Metrics, RolloutIndex
 from megarl.core.seeds import seeded_order
+from megarl.core.task_state import TaskState
 from megarl.planning.job import Job
 from megarl.rollout.dispatch import Dispatcher
 from megarl.rollout.group_metadata import build_index
@@ -33,14 +34,15 @@ class StoredRollout:
     """A `Rollout` as the coordinator sends it to the ranks, with its rows still in Ray's object store."""
 
     index: RolloutIndex
-    cursor: DataCursor
+    tasks: dict[str, TaskState]
     metrics: Metrics
     failure: str
 
 
 @dataclass
 class _SampledStep:
-    assignments: list[Assignment] = field(default_factory=list)
+    # Each prompt, with whether each scored episode of its primary group was correct.
+    played: list[tuple[Assignment, list[bool]]] = field(default_factory=list)
     sampled: list[GroupSummary] = field(default_factory=list)
     trained: list[GroupSummary] = field(default_factory=list)  # The sampled groups that are kept for training.
 
@@ -73,8 +75,7 @@ class StepSampler:
         """Wait for a step that `sample_ahead` has started, write its samples, and return its rollout."""
         config = self._job.config
         done = await self._in_flight.pop(step)
-        # The run's state stores a single cursor. The prompts of later steps stay pending in it.
-        (cursor,) = self._mixture.mark_trained(done.assignments)
+        tasks = self._mixture.mark_trained(done.played)  # The prompts of later steps stay pending.
         trained = done.trained
         if config.rollout.shuffle_groups:
             trained = [trained[n] for n in seeded_order(len(trained), config.run.seed, "groups", step)]
@@ -82,7 +83,10 @@ class StepSampler:
         await self._save(step, done.sampled, trained)
         index = build_index([summary.metadata for summary in trained if summary.metadata])
         metrics = await self._metrics(step, done.sampled, trained)
-        return StoredRollout(index, cursor, metrics, most_common_failure(_outcomes(done.sampled)))
+        if config.tasks:
+            drawn = Counter(assignment.task_name for assignment, _ in done.played)
+            metrics |= {f"task/{name}/prompts": drawn[name] for name, task in tasks.items() if task.weight}
+        return StoredRollout(index, tasks, metrics, most_common_failure(_outcomes(done.sampled)))
 
     def groups(self, numbers: list[int]) -> "list[ray.ObjectRef[Group]]":
         """Return references to some groups of the newest rollout.
@@ -97,9 +101,10 @@ class StepSampler:
         has_scores = any(outcome.score.reward is not None for outcome in outcomes if not outcome.kind)
         return Evaluation(evaluation_metrics(outcomes), most_common_failure(outcomes), has_scores)
 
-    async def held_out_groups(self) -> "list[list[ray.ObjectRef[Group]]]":
-        """Sample the held-out problems, and return references to the groups of each."""
-        return [[summary.stored for summary in groups] for groups in await self._play(self._mixture.held_out())]
+    async def held_out_groups(self) -> "list[tuple[str, list[ray.ObjectRef[Group]]]]":
+        """Sample the held-out problems, and return the task of each, with references to its groups."""
+        played = zip(assignments := self._mixture.held_out(), await self._play(assignments), strict=True)
+        return [(assignment.task_name, [summary.stored for summary in groups]) for assignment, groups in played]
 
     async def _sample_step(self, number: int) -> _SampledStep:
         """Sample one step. Dynamic sampling draws a new prompt for each group that is not informative."""
@@ -109,10 +114,12 @@ class StepSampler:
             if self._partial:
                 assignments, by_prompt = await self._partial.take(count, number)
             else:
-                assignments = self._mixture.draw(count)
+                assignments = self._mixture.draw(count, number)
                 by_prompt = await self._play(assignments)
             summaries = _primary_first(by_prompt)
-            step.assignments += assignments
+            for assignment, (primary, *_) in zip(assignments, by_prompt, strict=True):
+                scores = (outcome.score for outcome in primary.outcomes)
+                step.played.append((assignment, [score.correct for score in scores if score.reward is not None]))
             step.sampled += summaries
             step.trained += [s for s in summaries if s.metadata and (s.is_informative or not rollout.dynamic_rounds)]
             if len(step.trained) >= rollout.prompts:
@@ -126,6 +133,7 @@ class StepSampler:
     async def _metrics(self, step: int, sampled: list[GroupSummary], trained: list[GroupSummary]) -> Metrics:
         rollout = self._job.config.rollout
         metrics = training_metrics(_outcomes(sampled)) | {"data/overlong": self._mixture.overlong}
+        metrics |= self._mixture.curriculum_metrics()
         busy_seconds = await asyncio.gather(*(worker.pop_busy_seconds.remote() for worker in self._workers))
         metrics["time/generating"] = max(busy_seconds)
         for name in dict.fromkeys(name for summary in sampled for name in summary.counts):

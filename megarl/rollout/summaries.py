@@ -27,32 +27,30 @@ class GroupSummary:
     worker: int = 0  # The worker that played the group, and whose node has it in the object store.
 
 
-def summarize_for_training(group: Group, config: Config) -> GroupSummary:
+def summarize_for_training(group: Group, config: Config, task: str = "") -> GroupSummary:
     """Apply the length penalties, store the group and return its summary.
 
     The penalties alone never make a group informative, since DAPO filters groups before it applies them.
     """
     shaped = with_length_penalty(agree_on_routes(group) if config.train.routing_replay else group, config)
     is_informative = _rewards_differ(group) and _rewards_differ(shaped)
-    outcomes, versions, metadata = _outcomes(shaped), _tokens_by_version(shaped), _metadata(shaped)
+    outcomes, versions, metadata = _outcomes(shaped, task), _tokens_by_version(shaped), _metadata(shaped, task)
     return GroupSummary(ray.put(shaped), outcomes, shaped.counts, versions, metadata, is_informative)
 
 
-def summarize_for_evaluation(group: Group) -> GroupSummary:
+def summarize_for_evaluation(group: Group, task: str = "") -> GroupSummary:
     """Store a held-out group and return its summary."""
-    return GroupSummary(ray.put(group), _outcomes(group), group.counts, _tokens_by_version(group))
+    return GroupSummary(ray.put(group), _outcomes(group, task), group.counts, _tokens_by_version(group))
 
 
 def _rewards_differ(group: Group) -> bool:
     return len({episode.score.reward for episode in group.scored if episode.rows}) > 1
 
 
-def _outcomes(group: Group) -> list[Outcome]:
+def _outcomes(group: Group, task: str) -> list[Outcome]:
     source, answer = group.problem.source, str(group.problem.answer) if group.kind else ""
-    return [
-        Outcome.of(episode.score, episode.rows, source=source, kind=group.kind, answer=answer, counts=episode.counts)
-        for episode in group.episodes
-    ]
+    labels = {"task": task, "source": source, "kind": group.kind, "answer": answer}
+    return [Outcome.of(episode.score, episode.rows, counts=episode.counts, **labels) for episode in group.episodes]
 
 
 def _tokens_by_version(group: Group) -> Counter[int]:
@@ -64,10 +62,10 @@ def _tokens_by_version(group: Group) -> Counter[int]:
     return tokens
 
 
-def _metadata(group: Group) -> GroupMetadata | None:
+def _metadata(group: Group, task: str) -> GroupMetadata | None:
     if not group.rows:
         return None
     episodes = [number for number, episode in enumerate(group.scored) for _ in episode.rows]
     rewards = [episode.score.reward or 0.0 for episode in group.scored for _ in episode.rows]
     extras = [episode.score.extras for episode in group.scored for _ in episode.rows]
-    return describe_group(group.rows, episodes, rewards, group.problem.source, extras)
+    return describe_group(group.rows, episodes, rewards, task or group.problem.source, extras)

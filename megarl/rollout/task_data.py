@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
+from megarl.config.tasks import TaskSpec
 from megarl.core.errors import UserError
-from megarl.core.records import DataCursor, Notice, Sampling, Task
+from megarl.core.records import Notice, Sampling, Task
 from megarl.core.seeds import derive_seed
+from megarl.core.task_state import TaskState
 from megarl.data.chat_template import reasoning_markers
 from megarl.data.prompts import PromptSet, load_prompts
 from megarl.data.reading.readers import Source, data_sources
@@ -15,15 +17,16 @@ from megarl.data.stream import PromptStream
 from megarl.envs.preview import Prompted
 from megarl.planning.job import Job
 from megarl.rollout import data_checks
+from megarl.rollout.curriculum import Curriculum
 from megarl.rollout.prompt_checks import check_prompts
 from megarl.rollout.stop_tokens import StopTokens
-from megarl.rollout.tasks import Assignment, TaskSpec
+from megarl.rollout.tasks import Assignment
 
 
 class TaskData:
     """Loads a task's training and held-out problems, and turns them into prompts for the workers."""
 
-    def __init__(self, job: Job, spec: TaskSpec, tokenizer: Any, cursor: DataCursor) -> None:
+    def __init__(self, job: Job, spec: TaskSpec, tokenizer: Any, state: TaskState) -> None:
         self._job, self.spec, self.tokenizer = job, spec, tokenizer
         config, rollout, run = spec.config, spec.config.rollout, spec.config.run
         self._stops, reasoning = StopTokens(config, job.model, tokenizer), reasoning_markers(config.reward, tokenizer)
@@ -41,34 +44,45 @@ class TaskData:
         self._sampling = Sampling(
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stop_strings=tuple(rollout.stop)
         )
-        epochs = run.epochs or (None if run.steps else 1)
+        self._epochs = run.epochs or (None if run.steps else 1)
+        state = state if self.train else TaskState()
         multiple = rollout.prompts if config.data.drop_last and self.train else 1
-        self._stream = PromptStream(len(self.train) or 1, run.seed, config.data.shuffle, epochs, cursor, multiple)
-        self.drawn = cursor.issued - len(cursor.pending)  # Since the run began. Pending prompts are drawn again.
+        # In a mixture a task repeats, so that the weights hold until the last task has been through its epochs.
+        seed, epochs = (derive_seed(run.seed, spec.name), None) if spec.name else (run.seed, self._epochs)
+        self._stream = PromptStream(len(self.train) or 1, seed, config.data.shuffle, epochs, state.cursor, multiple)
+        self.curriculum = Curriculum(spec, self.train.problems, state)
 
     @property
     def remaining(self) -> float:
         """The number of training prompts left to draw. It is infinite if the data repeats until `run.steps`."""
-        return self._stream.remaining
+        if not (self.spec.name and self._epochs):
+            return self._stream.remaining
+        cursor = self._stream.cursor
+        return max(self._epochs * len(self.train) - cursor.issued + len(cursor.pending), 0)
 
     @property
     def longest_prompt(self) -> int:
-        return max(len(ids) for ids in [*self.train.ids, *self.held_out.ids])
+        return max(map(len, [*self.train.ids, *self.held_out.ids]), default=0)
 
-    def draw(self, count: int, first_index: int = 0) -> list[Assignment]:
-        """Return the next `count` training prompts, whose places in the step count from `first_index`."""
-        assignments, samples = [], self.spec.config.rollout.samples
-        for index, position in enumerate(self._stream.issue(count), first_index):
-            number = self._stream.problem_at(position)
-            prompt = self._prompt(self.train, number, index, samples, self._sampling, self._seed("train", position))
-            assignments.append(Assignment(self.spec.name, prompt, position))
-        self.drawn += len(assignments)
+    def draw(self, count: int, step: int = 1) -> list[Assignment]:
+        """Return the next `count` training prompts, which are meant for `step`."""
+        config, stream, curriculum = self.spec.config, self._stream, self.curriculum
+        positions = stream.issue(count, lambda position: curriculum.skips(stream.problem_at(position), position))
+        is_chosen = positions and config.curriculum.choose
+        numbers = curriculum.choose(positions, step) if is_chosen else map(stream.problem_at, positions)
+        assignments = []
+        for index, (position, number) in enumerate(zip(positions, numbers, strict=True)):
+            seed = self._seed("train", position)
+            prompt = self._prompt(self.train, number, index, config.rollout.samples, self._sampling, seed)
+            assignments.append(Assignment(self.spec.name, prompt, position, number))
         return assignments
 
-    def mark_trained(self, assignments: Sequence[Assignment]) -> DataCursor:
-        """Record that this task's prompts among `assignments` have been trained on, and return the cursor."""
-        own = [each.position for each in assignments if each.task_name == self.spec.name and each.position is not None]
-        return self._stream.mark_trained(own)
+    def mark_trained(self, played: Sequence[tuple[Assignment, list[bool]]]) -> TaskState:
+        """Record these prompts of the task, each with whether its scored episodes were correct. Return its state."""
+        for assignment, correct in played:
+            self.curriculum.record(assignment.number, correct)
+        cursor = self._stream.mark_trained([each.position for each, _ in played if each.position is not None])
+        return TaskState(cursor, self.spec.weight, history=self.curriculum.history.copy())
 
     def for_evaluation(self, first_index: int = 0) -> list[Assignment]:
         """Return the held-out prompts. Their seeds never change, so two evaluations differ only by the weights."""
@@ -98,7 +112,7 @@ class TaskData:
         for name, prompts in (("training", self.train), ("held-out", self.held_out)):
             if prompts.overlong:
                 warnings.append(f"{prompts.overlong} {name} prompts are longer than {limit} tokens and were {verb}")
-        summary = Notice(f"{' and '.join(counts)} problems, {steps} steps")
+        summary = Notice(f"{' and '.join(counts) or 'no'} problems, {steps} steps")
         return [summary, *(Notice(text, warning=True) for text in warnings)]
 
     def sample_rows(self) -> list[Prompted]:

@@ -4,18 +4,18 @@ import asyncio
 from dataclasses import replace
 
 from megarl.config.plugin_settings import with_declared_defaults
+from megarl.config.tasks import TaskSpec
 from megarl.core.records import Notice, Task
 from megarl.core.tracebacks import errors_attributed_to
 from megarl.envs.dialogue import Dialogue
 from megarl.envs.environment import Environment, Sampler
 from megarl.envs.failures import groups_or_failure
 from megarl.envs.preview import Prompted, preview_prompts
-from megarl.envs.registry import environment_class
+from megarl.envs.registry import environment_class, environment_spec
 from megarl.planning.job import Job
 from megarl.rewards.scorer import make_scorer
 from megarl.rollout.data_checks import check_sample, show_prompt
 from megarl.rollout.summaries import GroupSummary, summarize_for_evaluation, summarize_for_training
-from megarl.rollout.tasks import TaskSpec
 
 _SETTING = "rollout.environment"  # The key that errors in a user's environment are reported under.
 
@@ -24,7 +24,7 @@ class TaskRunner:
     """Plays and scores the episodes of one task. Call `load` first."""
 
     def __init__(self, job: Job, spec: TaskSpec) -> None:
-        self._model, self._config = job.model, spec.config
+        self._model, self.spec, self._config = job.model, spec, spec.config
         self._scorer = make_scorer(spec.config.reward, len(job.placement.servers))
         self._environment: Environment | None = None
 
@@ -58,15 +58,18 @@ class TaskRunner:
         dialogue = environment if isinstance(environment, Dialogue) else None
         with errors_attributed_to(_SETTING):
             previews = preview_prompts(config, environment.tokenizer, rows, dialogue)
-        return [show_prompt(environment.tokenizer, previews[0]), *await check_sample(config, previews, self._scorer)]
+        shown = Notice(f"the first prompt, as the agent gets it:\n{previews[0].context.prompt}")
+        if environment_spec(config).shows_first_prompt:
+            shown = show_prompt(environment.tokenizer, previews[0])
+        return [shown, *await check_sample(config, previews, self._scorer)]
 
     async def run(self, prompt: Task, sampler: Sampler) -> list[GroupSummary]:
         """Play a prompt's episodes, put its groups in the object store, and return their summaries."""
         with errors_attributed_to(_SETTING):
             groups = await groups_or_failure(self.environment.run(prompt, sampler), prompt)
             if prompt.is_training:
-                return [summarize_for_training(group, self._config) for group in groups]
-            return [summarize_for_evaluation(group) for group in groups]
+                return [summarize_for_training(group, self._config, self.spec.name) for group in groups]
+            return [summarize_for_evaluation(group, self.spec.name) for group in groups]
 
     async def close(self) -> None:
         if self._environment:

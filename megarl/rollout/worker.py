@@ -10,6 +10,7 @@ import ray
 from ray.actor import ActorProxy
 
 from megarl.config.rules import plugin_references
+from megarl.config.tasks import task_specs
 from megarl.core.records import Ints, Notice, Row, Sampling
 from megarl.core.system.processes import never_import_torch
 from megarl.core.system.stop import ignore_stop_signals, unblock_stop_signals
@@ -27,7 +28,7 @@ from megarl.rollout.ray_calls import plain_errors
 from megarl.rollout.saving import GroupToSave, save_part
 from megarl.rollout.summaries import GroupSummary
 from megarl.rollout.task_runner import TaskRunner
-from megarl.rollout.tasks import Assignment, task_specs
+from megarl.rollout.tasks import Assignment
 
 type WorkerHandle = ActorProxy[RolloutWorker]
 
@@ -53,7 +54,7 @@ class RolloutWorker(EngineHost):
         env.enter(job.folder.log(f"worker-{number}"), machine.address, engine_gpus(job, number))
         ignore_stop_signals()
         specs = task_specs(job.config)
-        if job.engine == "sglang" and not any(plugin_references(spec.config) for spec in specs):
+        if job.engine == "sglang" and not plugin_references(job.config):
             never_import_torch()
         self._tasks = {spec.name: TaskRunner(job, spec) for spec in specs}
         self._playing = PlayingPrompts(self._play_one)
@@ -66,7 +67,8 @@ class RolloutWorker(EngineHost):
         unblock_stop_signals()  # Not in the constructor, which runs on another thread.
         contain_exits()
         for task in self._tasks.values():
-            await task.load(check_environment=self._number == 0)
+            with task.spec.named_in_errors():
+                await task.load(check_environment=self._number == 0)
 
     @ray.method
     async def check_rows(self, task_name: str, rows: list[Prompted]) -> list[Notice]:

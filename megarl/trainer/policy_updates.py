@@ -10,6 +10,7 @@ from megarl.algorithms.correction import importance_weights
 from megarl.algorithms.objectives.clipped import with_ratio_metrics
 from megarl.algorithms.objectives.interface import LossInputs, Objective, TokenLoss
 from megarl.config.schema import Config
+from megarl.config.tasks import task_configs
 from megarl.core.records import Floats, Ints
 from megarl.planning.scoring_models import REFERENCE, TEACHER
 from megarl.trainer.batching.fields import TokenField, read_row_field
@@ -136,7 +137,7 @@ class PolicyUpdates:
     def _aggregator(self, minibatch: MiniBatch) -> Aggregator:
         """Return the aggregator with the whole mini-batch's denominators, which count dropped rows too."""
         algorithm, lengths = self._config.algorithm, self._data.index.output_length[minibatch.rows]
-        horizon = algorithm.horizon or self._config.rollout.max_new_tokens
+        horizon = algorithm.horizon or max(task.rollout.max_new_tokens for task in task_configs(self._config))
         kept = call_plugin("algorithm.objective", lambda: int(self._objective.kept_lengths(lengths).sum()))
         return Aggregator(algorithm.aggregation, len(lengths), int(lengths.sum()), horizon, kept)
 

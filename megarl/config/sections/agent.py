@@ -10,7 +10,7 @@ RESEARCH_TOOLS = ("search", "visit")
 
 @dataclass
 class AgentConfig:
-    """These settings apply to `rollout.environment=agent` and to your own dialogues. See [Agents](agents.md)."""
+    """These settings apply to [the built-in agent](agents.md), to dialogues, and to [your own agent](endpoint.md)."""
 
     tools: list[str] = setting(
         list(RESEARCH_TOOLS),
@@ -42,6 +42,31 @@ class AgentConfig:
         "Time out a call to one of your own tools after this many seconds. The model gets an error message as the "
         "result.",
         above=0,
+    )
+    parallel_calls: int = setting(
+        1,
+        "Run up to this many tool calls of one turn of the built-in agent at once. With 1, a turn ends at its first "
+        "call.",
+        at_least=1,
+    )
+    function: str | None = setting(
+        None,
+        "Run this function, as `file.py:name`, for each episode of `rollout.environment=external`. With `null`, set "
+        "`agent.command`.",
+    )
+    command: list[str] | None = setting(
+        None,
+        "Run this program and its arguments for each episode of `rollout.environment=external`. With `null`, set "
+        "`agent.function`.",
+    )
+    max_calls: int = setting(64, "Let your own agent call the model this many times in an episode.", at_least=1)
+    idle_seconds: float = setting(
+        300.0, "End your own agent once it has run for this many seconds without waiting for the model.", above=0
+    )
+    crash_reward: float | None = setting(
+        None,
+        "Give this reward to an episode in which your own agent crashes or hangs after calling the model. With `null`, "
+        "the episode fails and is not trained on.",
     )
 
 

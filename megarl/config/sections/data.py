@@ -13,7 +13,7 @@ class DataConfig:
     train: str | list[str] | None = setting(
         None,
         "Train on the problems in these files, folders, globs or `hf://NAME` data sets. It may be `null` only with "
-        "`rollout.replay`.",
+        "`rollout.replay` or `tasks`.",
     )
     eval: str | list[str] | None = setting(
         None,

@@ -78,8 +78,8 @@ class RolloutConfig:
     environment: str = setting(
         "single_turn",
         "Turn problems into episodes with this environment: `single_turn` samples one response, `rise` adds "
-        "self-verification, and `agent` calls tools. Name your own subclass of `megarl.Environment` as "
-        "`file.py:Class`.",
+        "self-verification, `agent` calls tools, and `external` runs `agent.function` or `agent.command`. Name your "
+        "own subclass of `megarl.Environment` as `file.py:Class`.",
     )
     shuffle_groups: bool = setting(
         False,

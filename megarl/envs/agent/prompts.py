@@ -29,7 +29,9 @@ class AgentPrompts:
         self.tool_format = choose_tool_format(config, tokenizer)
         # A chat template that is given the tools asks for its own format, so it gets them only if that is the run's.
         self._is_native_format = self.tool_format is template_tool_format(tokenizer)
-        self.chat_format = ChatFormat(tokenizer, config, schemas if self._is_native_format else [])
+        self.chat_format = ChatFormat(
+            tokenizer, config, schemas if self._is_native_format else [], config.agent.parallel_calls > 1
+        )
         self._examples = [self._convert_example(message) for message in config.agent.examples or []]
 
     def opening(self, problem: Problem) -> Messages:
@@ -39,6 +41,8 @@ class AgentPrompts:
         system, *rest = as_messages(problem, replace(data, system=data.system or default))
         if not self._is_native_format and self.tool_format not in formats_shown_in(system["content"]):
             system["content"] += f"\n\n{instruction.strip()}"
+        if (most := self._config.agent.parallel_calls) > 1 and not data.system:
+            system["content"] += f"\n\nYou can make up to {most} calls in one turn, one after another."
         if not self.chat_format.takes_tools:
             listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in self._schemas)
             system["content"] += f"\n\nYour tools:\n{listed}"

@@ -1,4 +1,4 @@
-"""Parses the tool call in a turn, in each supported format.
+"""Parses one tool call, in each supported format.
 
 transformers' response parser reads the two XML-like formats, and casts each argument to its schema's type. The JSON
 formats are parsed here, since that parser rejects a line break within a string and any text after an unclosed call.
@@ -104,12 +104,15 @@ def _parse_tags(text: str, call: dict[str, str], argument: str, schemas: Schemas
 
 def _inline_references(schema: dict[str, Any]) -> dict[str, Any]:
     """Inline each parameter's `$ref`, since the parser does not follow references when it casts arguments."""
-    parameters = schema["function"]["parameters"]
+    parameters = schema["function"].get("parameters") or {}
 
-    def resolved(part: dict[str, Any]) -> dict[str, Any]:
+    def resolved(part: Any) -> dict[str, Any]:
+        if not isinstance(part, dict):  # The schema `true` allows any value.
+            return {}
         if "$ref" in part:
-            return dict(parameters["$defs"][part["$ref"].rpartition("/")[2]])
+            definitions = parameters.get("$defs") or parameters.get("definitions") or {}
+            return dict(definitions.get(part["$ref"].rpartition("/")[2], {}))
         return {"anyOf": [resolved(choice) for choice in part["anyOf"]]} if "anyOf" in part else part
 
-    properties = {name: resolved(part) for name, part in parameters["properties"].items()}
+    properties = {name: resolved(part) for name, part in parameters.get("properties", {}).items()}
     return {"name": schema["function"]["name"], "parameters": {"properties": properties}}

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from megarl.config.schema import Config
@@ -26,7 +27,7 @@ _SAMPLE_PARAMETERS = {
     "properties": {"sample_key": {"type": "string", "description": "Sample."}},
     "required": ["sample_key"],
 }
-_SAMPLE_SCHEMAS = [
+SAMPLE_SCHEMAS = [
     {
         "type": "function",
         "function": {"name": "sample_tool", "description": "Sample.", "parameters": _SAMPLE_PARAMETERS},
@@ -46,6 +47,22 @@ class ToolFormat:
     attempt_pattern: str = OPENING  # Found in a turn that tries to call a tool, even if the call does not parse.
     stop_strings: tuple[str, ...] = (CLOSING,)
     arguments_key: str = "arguments"  # What error messages to the model call the arguments.
+    start_pattern: str = OPENING  # Matches where each call of a turn begins.
+
+    def parse_all(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
+        """Return the text before a turn's first call, and each call that parses and has a mapping as its arguments."""
+        calls, before, start = list[ToolCall](), text, None
+        starts = [found.start() for found in re.finditer(self.start_pattern, text)]
+        for begin, end in pairwise([*starts, len(text)]):
+            # What looks like a start may lie inside an argument, so a piece that is no call joins the next one.
+            for first in dict.fromkeys([begin if start is None else start, begin]):
+                if (call := self.parse(text[first:end], schemas)) and isinstance(call.arguments, dict):
+                    before, start = before if calls else text[:first], None
+                    calls.append(call)
+                    break
+            else:
+                start = begin if start is None else start
+        return before, calls
 
 
 def _as_json(value: Any) -> str:
@@ -95,6 +112,7 @@ LLAMA_JSON = ToolFormat(
     attempt_pattern=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
     stop_strings=(),
     arguments_key="parameters",
+    start_pattern=r'(<\|python_tag\|>\s*)?\{\s*"(name|type)"\s*:',
 )
 QWEN_XML = ToolFormat(
     "qwen_xml",
@@ -103,6 +121,7 @@ QWEN_XML = ToolFormat(
     f"To use a tool, end your turn with:\n{_write_qwen(_PLACEHOLDER)}\n",
     description_pattern="(?s).*<function=.*<parameter=",
     attempt_pattern=f"{OPENING}|<function=",
+    start_pattern=rf"({OPENING}\s*)?<function=",
 )
 GLM = ToolFormat(
     "glm",
@@ -131,14 +150,14 @@ def template_tool_format(tokenizer: Any) -> ToolFormat | None:
     """Return the format of the chat template, Hermes for a template that has none, or None for an unknown one."""
     call = {"id": "sample123", "type": "function", "function": vars(_SAMPLE_CALL)}
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-    written = render_sample([QUESTION, turn], tokenizer, _SAMPLE_SCHEMAS).partition(QUESTION["content"])[2]
+    written = render_sample([QUESTION, turn], tokenizer, SAMPLE_SCHEMAS).partition(QUESTION["content"])[2]
     if "sample value" in written:
         return next((known for known in FORMATS.values() if _is_written_in(known, written)), None)
     # The template does not render `tool_calls`, so only the instructions that it adds can show its format.
-    with_tools = render_sample([QUESTION], tokenizer, _SAMPLE_SCHEMAS)
+    with_tools = render_sample([QUESTION], tokenizer, SAMPLE_SCHEMAS)
     if shown := formats_shown_in(with_tools):
         return shown[0]
-    added_words = _words(with_tools) - _words(f"{render_sample([QUESTION], tokenizer)} {_SAMPLE_SCHEMAS} system")
+    added_words = _words(with_tools) - _words(f"{render_sample([QUESTION], tokenizer)} {SAMPLE_SCHEMAS} system")
     return None if added_words or "tool_calls" in str(tokenizer.chat_template) else HERMES
 
 
@@ -147,11 +166,19 @@ def formats_shown_in(text: str) -> list[ToolFormat]:
     return [known for known in FORMATS.values() if re.match(known.description_pattern, text)]
 
 
+def with_tool_instructions(system: str, tool_format: ToolFormat, schemas: Schemas) -> str:
+    """Return a system prompt that asks for the format and lists the tools, for a chat template that does neither."""
+    if tool_format not in formats_shown_in(system):
+        system += f"\n\n{tool_format.instruction.strip()}"
+    listed = "\n".join(_as_json(schema["function"]) for schema in schemas)
+    return f"{system}\n\nYour tools:\n{listed}"
+
+
 def _is_written_in(tool_format: ToolFormat, text: str) -> bool:
     """Return whether the text is the sample call in that format. Many formats wrap a JSON object in other markers."""
     if tool_format is LLAMA_JSON and formats_shown_in(text) != [LLAMA_JSON]:
         return False
-    return tool_format.parse(text, _SAMPLE_SCHEMAS) == _SAMPLE_CALL
+    return tool_format.parse(text, SAMPLE_SCHEMAS) == _SAMPLE_CALL
 
 
 def _words(text: str) -> set[str]:

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from megarl.config.row_sources import row_source
+from megarl.config.tasks import task_configs
 from megarl.core.files import user_path
 from megarl.core.system.limits import cgroup_task_limit, open_file_limit
 from megarl.core.system.network import is_loopback
@@ -62,7 +63,8 @@ def hugging_face_cache(needs: RunNeeds) -> Finding:
         return models
     sources = [
         s
-        for given in (config.data.train, config.data.eval)
+        for task in task_configs(config)
+        for given in (task.data.train, task.data.eval)
         for s in ([given] if isinstance(given, str) else given or [])
     ]
     if row_source(config).reads_data and any(source.startswith("hf://") for source in sources):

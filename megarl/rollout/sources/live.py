@@ -10,6 +10,7 @@ import numpy as np
 
 from megarl.core.records import Rollout, Row
 from megarl.core.system.stop import StopRequest
+from megarl.core.task_state import TaskState
 from megarl.rollout.engine_pool import RayEnginePool, result_unless_stopped
 from megarl.rollout.ray_calls import ray_result
 from megarl.rollout.sources.interface import Evaluation, SourceInfo
@@ -41,7 +42,8 @@ class LiveSource:
             rows = {number: group.rows for number, group in zip(wanted, groups, strict=True)}
             return [rows[group_of[number]][number - first_row[number]] for number in numbers]
 
-        return Rollout(stored.index, fetch, True, stored.cursor, stored.metrics, stored.failure)
+        cursor = stored.tasks.get("", TaskState()).cursor
+        return Rollout(stored.index, fetch, True, cursor, stored.metrics, stored.failure, stored.tasks)
 
     def evaluate(self, step: int) -> Evaluation:
         return result_unless_stopped(self._coordinator.evaluate.remote(step), self._coordinator, self._stop)

@@ -18,6 +18,7 @@ from megarl.checkpoint.manifest import file_checksums, write_manifest
 from megarl.checkpoint.megatron_files import chunks_by_weight, stacked_shapes
 from megarl.checkpoint.megatron_writer import PendingSlice, WrittenShard, write_index, write_shard
 from megarl.checkpoint.model_folder import CRITIC
+from megarl.checkpoint.pass_rates import write_pass_rates
 from megarl.config.show import public_tree
 from megarl.core.errors import RunError
 from megarl.core.files import partial_path, publish, remove_folder
@@ -69,13 +70,14 @@ class CheckpointWriter:
         }
         if job.on_gpu:
             torch.cuda.synchronize()  # Offloading copies to the host without waiting.
-        return partial(self._write, path, run, [host.copy_all() if copy else host.stream() for host in self._hosts])
+        slices = [host.copy_all() if copy else host.stream() for host in self._hosts]
+        return partial(self._write, path, run, state, slices)
 
     @cached_property
     def _hosts(self) -> list[HostCopy]:
         return [HostCopy(list(slices_to_save(learner)), self._trainer.offloaded) for learner in self._trainer.learners]
 
-    def _write(self, path: Path, run: dict[str, Any], slices: list[list[PendingSlice]]) -> None:
+    def _write(self, path: Path, run: dict[str, Any], state: RunState, slices: list[list[PendingSlice]]) -> None:
         folder = partial_path(path)
         own = _result_or_failure(path, lambda: self._write_own_files(folder, slices))
         ranks: list[Any] = [None] * dist.get_world_size()
@@ -83,7 +85,7 @@ class CheckpointWriter:
         outcome: list[RunError | None] = [None]
         if is_rank_zero():
             failure = next((each for each in ranks if isinstance(each, RunError)), None)
-            outcome = [failure or _result_or_failure(path, lambda: self._publish(folder, path, run, ranks))]
+            outcome = [failure or _result_or_failure(path, lambda: self._publish(folder, path, run, state, ranks))]
             if outcome[0]:  # Every rank has stopped writing.
                 shutil.rmtree(folder, ignore_errors=True)
         dist.broadcast_object_list(outcome, src=0, group=self._group)
@@ -98,11 +100,12 @@ class CheckpointWriter:
             files += destination.glob(f"__{rank}_*.distcp")
         return _RankFiles(shards, file_checksums(folder, files))  # They are still in this machine's page cache.
 
-    def _publish(self, folder: Path, path: Path, run: dict[str, Any], ranks: list[_RankFiles]) -> None:
+    def _publish(self, folder: Path, path: Path, run: dict[str, Any], state: RunState, ranks: list[_RankFiles]) -> None:
         for number, learner in enumerate(self._trainer.learners):
             index = write_index(self._folder_of(learner, folder), [rank.shards[number] for rank in ranks])
             _check_complete(learner, index.state_dict_metadata)
         copy_model_files(self._job, folder)
+        write_pass_rates(folder, state.tasks)
         write_manifest(folder, run, {name: crc for rank in ranks for name, crc in rank.checksums.items()})
         remove_folder(path)
         publish(folder, path)
