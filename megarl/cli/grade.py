@@ -18,6 +18,7 @@ from megarl.data.chat_template import reasoning_markers
 from megarl.data.problems import read_responses
 from megarl.data.reading.readers import data_sources
 from megarl.rewards.scorer import open_scorer
+from megarl.rewards.terms import TERM_PREFIX
 from megarl.tracking.logs import output_to_stderr
 
 
@@ -36,7 +37,7 @@ def grade(
     config = load_reward_config(overrides or [])
     sources = data_sources("FILE", str(file))
     ignored: list[str] = []
-    cases = [case for source in sources for case in read_responses(source, not config.path, ignored)]
+    cases = [case for source in sources for case in read_responses(source, config.needs_answers, ignored)]
     if ignored:
         print(printable(f"warning: {len(ignored)} rows are graded without their prompt. {ignored[0]}"), file=sys.stderr)
     with output_to_stderr():
@@ -44,7 +45,9 @@ def grade(
     if as_json:
         for score in scores:
             trouble = {} if score.status == "ok" else {"status": score.status}
-            print(json.dumps({"correct": score.correct, "reward": score.reward, **trouble}))
+            terms = {"terms": {name: score.extras.get(TERM_PREFIX + name) for name in config.terms}}
+            line = {"correct": score.correct, "reward": score.reward, **trouble, **(terms if config.terms else {})}
+            print(json.dumps(line))
     else:
         statuses, correct = Counter(score.status for score in scores), sum(score.correct for score in scores)
         print(f"{correct} of {len(scores)} correct, {statuses['timeout']} time-outs, {statuses['error']} errors")

@@ -15,7 +15,8 @@ _REFERENCE_START = re.compile(r"(?P<backslashes>\\*)\$\{")
 def public_tree(config: Config) -> dict[str, dict[str, Any]]:
     """Return the config as plain data, with secrets in URLs and in mappings such as `reward.kwargs` redacted."""
     return {
-        section: {name: _redact(value) for name, value in values.items()} for section, values in asdict(config).items()
+        section: {name: _redact_setting(name, value) for name, value in values.items()}
+        for section, values in asdict(config).items()
     }
 
 
@@ -53,6 +54,13 @@ def _escape_references(value: Any) -> Any:
     return value
 
 
+def _redact_setting(name: object, value: Any) -> Any:
+    """Redact a named value. The keys of `terms` are labels, so a term such as `secret_word` is not itself a secret."""
+    if name == "terms" and isinstance(value, dict) and all(isinstance(term, dict) for term in value.values()):
+        return {label: _redact(term) for label, term in value.items()}
+    return _redact(value)
+
+
 def _redact(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_redact, value)]
@@ -60,4 +68,4 @@ def _redact(value: Any) -> Any:
         return redact_url(value)
     if not isinstance(value, dict):
         return value
-    return {name: HIDDEN if SECRET_NAME.search(str(name)) else _redact(v) for name, v in value.items()}
+    return {name: HIDDEN if SECRET_NAME.search(str(name)) else _redact_setting(name, v) for name, v in value.items()}

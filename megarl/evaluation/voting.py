@@ -63,7 +63,8 @@ class _Votes:
 
     def _final_answer(self, problem: Problem, episode: Episode) -> tuple[str | None, bool]:
         """Return the answer that the reward read, and whether it is compared as mathematics."""
-        reward, prompt = self._config.reward, templated_prompt(problem, self._config.data)
+        reward = self._config.reward.deciding_parts[0].config
+        prompt = templated_prompt(problem, self._config.data)
         if episode.answer and last_boxed(episode.text) is None and (reward.path or reward.name != "choice"):
             return episode.answer, False  # The environment itself named the answer, as a dialogue does.
         if reward.path:  # How a reward file treats reasoning is unknown, so the whole response is read.

@@ -61,8 +61,8 @@ def load_built_in(config: RewardConfig) -> BuiltInReward:
 
 
 def wrong_answer_reward(config: RewardConfig) -> float:
-    """Return what the reward named by `reward.name` gives a wrong answer."""
-    return _REWARDS[config.name].wrong_answer
+    """Return what the reward named by `reward.name` gives a wrong answer, summed over any terms."""
+    return sum(part.weight * _REWARDS[part.config.name].wrong_answer for part in config.parts)
 
 
 def extract_answer(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:

@@ -10,7 +10,7 @@ from megarl.core.records import Problem, RewardContext, Score
 
 
 class Scorer(Protocol):
-    """Scores responses with one reward: a pool of reward processes, or an LLM judge."""
+    """Scores responses with one reward: a pool of reward processes, an LLM judge, or a sum of terms."""
 
     async def check(self) -> None:
         """Raise UserError if the reward cannot score anything, for example because its file does not load."""
@@ -31,6 +31,10 @@ def make_scorer(config: RewardConfig, servers: int = 1, setting: str = "reward.p
     A run has one scorer for each of its `servers`, and they share a judge's rate limit. `setting` is the config key
     that error messages give for the reward file.
     """
+    if config.terms:
+        from megarl.rewards.terms import WeightedTerms
+
+        return WeightedTerms(config, servers)
     if config.name == "judge" and not config.path:
         from megarl.rewards.judge import Judge
 

@@ -1,9 +1,28 @@
 """The `reward` section of a config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from megarl.config.sections.setting import setting
+
+# These settings are about the response or the sum of the terms, so a single term cannot have its own.
+WHOLE_REWARD_KEYS = (
+    "terms", "correct_term", "reasoning_markers", "special_tokens", "overlong_buffer", "overlong_penalty", "truncated",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RewardPart:
+    """One of a reward's terms, or the whole of a reward that has none."""
+
+    name: str  # Empty for a whole reward.
+    weight: float
+    config: "RewardConfig"
+
+    @property
+    def key(self) -> str:
+        """Where its settings are in the config, for messages."""
+        return f"reward.terms.{self.name}" if self.name else "reward"
 
 
 @dataclass
@@ -12,10 +31,10 @@ class RewardConfig:
 
     name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge"] = setting(
         "math",
-        "Score responses with this built-in reward, unless `reward.path` is set. `math` gives 1 for an equal "
-        "mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` gives 1 for a "
-        "right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, `exact_match` and "
-        "`f1` compare words, and `judge` asks another model.",
+        "Score responses with this built-in reward, unless `reward.path` or `reward.terms` is set. `math` gives 1 for "
+        "an equal mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` gives "
+        "1 for a right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, "
+        "`exact_match` and `f1` compare words, and `judge` asks another model.",
     )
     path: str | None = setting(
         None,
@@ -24,6 +43,16 @@ class RewardConfig:
     )
     function: str = setting("reward_func", "Call the function of this name in `reward.path`.")
     kwargs: dict[str, Any] = setting({}, "Pass these keyword arguments to the function in `reward.path`.")
+    terms: dict[str, Any] = setting(
+        {},
+        "Score responses with the weighted sum of these rewards. Each has a name, a `weight` and this section's own "
+        "keys, such as `{format: {path: format.py, weight: 0.1}}`. See [Several terms](rewards.md#several-terms).",
+    )
+    correct_term: str | None = setting(
+        None,
+        "Count a response as correct if the term of this name does. `null` asks the term with the largest weight, or "
+        "all that share it.",
+    )
     answer_form: Literal["auto", "boxed", "hashes", "answer_line"] = setting(
         "auto",
         "Read the final answer from the last box (`boxed`), after `####` (`hashes`) or after `Answer:` "
@@ -111,3 +140,38 @@ class RewardConfig:
     judge_per_second: float = setting(
         50.0, "Send the judge at most this many requests per second from the whole run.", above=0
     )
+
+    @property
+    def parts(self) -> list[RewardPart]:
+        """The terms, which take the settings that they lack from this section, or else this reward alone."""
+        if not self.terms:
+            return [RewardPart("", 1.0, self)]
+        shared, parts = replace(self, terms={}, correct_term=None), []
+        for name, given in self.terms.items():
+            own = {key: value for key, value in given.items() if key != "weight"}
+            parts.append(RewardPart(name, given.get("weight", 1.0), replace(shared, **own)))
+        return parts
+
+    @property
+    def deciding_parts(self) -> list[RewardPart]:
+        """The parts that must all call a response correct for it to count as correct."""
+        parts = self.parts
+        if self.correct_term:
+            return [part for part in parts if part.name == self.correct_term]
+        largest = max(part.weight for part in parts)
+        return [part for part in parts if part.weight == largest]
+
+    @property
+    def built_in_names(self) -> set[str]:
+        """The built-in rewards that score responses."""
+        return {part.config.name for part in self.parts if not part.config.path}
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the user's own code scores responses, alone or in a term."""
+        return any(part.config.path for part in self.parts)
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether a problem without a gold answer cannot be scored."""
+        return bool(self.built_in_names)
