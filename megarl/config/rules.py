@@ -22,26 +22,42 @@ def plugin_references(config: Config) -> list[tuple[str, str]]:
 
 def check_urls(config: Config) -> None:
     """Refuse a judge without a URL, and any service URL that is malformed."""
-    if config.reward.name == "judge" and not config.reward.path and not config.reward.judge_url:
-        raise UserError(
-            "reward.name=judge needs JUDGE_URL or reward.judge_url. Without a judge, use f1 or exact_match."
-        )
-    for key in ("reward.judge_url", "tools.search_url", "tools.reader_url", "tools.summary_url"):
-        _check_url(config, key)
+    for part in config.reward.parts:
+        if "judge" in part.config.built_in_names and not part.config.judge_url:
+            raise UserError(
+                f"{part.key}.name=judge needs JUDGE_URL or {part.key}.judge_url. Without a judge, use f1 or "
+                "exact_match."
+            )
+        _check_url(f"{part.key}.judge_url", part.config.judge_url)
+    for key in ("tools.search_url", "tools.reader_url", "tools.summary_url"):
+        _check_url(key, attrgetter(key)(config))
 
 
-def _check_url(config: Config, key: str) -> None:
-    if (url := attrgetter(key)(config)) and not re.fullmatch(r"https?://[^/\s<]+(/[^\s<]*)?", url):
+def _check_url(key: str, url: str | None) -> None:
+    if url and not re.fullmatch(r"https?://[^/\s<]+(/[^\s<]*)?", url):
         raise UserError(f"{key} must be a full URL that starts with http:// or https://.")
 
 
 def check_reward_file(reward: RewardConfig) -> None:
     """Refuse the settings of a reward file where there is none, and a function's name in the file's place."""
-    if (reward.kwargs or reward.function != RewardConfig().function) and not reward.path:
-        raise UserError("reward.function and reward.kwargs are for a reward file. Set reward.path, or remove them.")
-    location, _, name = (reward.path or "").rpartition(":")
-    if location and name.isidentifier():  # Every other plug-in is named in this way.
-        raise UserError(f"reward.path takes only the file. Set reward.path={location} and reward.function={name}.")
+    _check_terms(reward)
+    for part in reward.parts:
+        own, key = part.config, part.key
+        if (own.kwargs or own.function != RewardConfig().function) and not own.path:
+            raise UserError(f"{key}.function and {key}.kwargs are for a reward file. Set {key}.path, or remove them.")
+        location, _, name = (own.path or "").rpartition(":")
+        if location and name.isidentifier():  # Every other plug-in is named in this way.
+            raise UserError(f"{key}.path takes only the file. Set {key}.path={location} and {key}.function={name}.")
+
+
+def _check_terms(reward: RewardConfig) -> None:
+    if reward.terms and (reward.path or reward.kwargs or reward.function != RewardConfig().function):
+        raise UserError(
+            "reward.terms replaces reward.path, reward.function and reward.kwargs. Move them into a term of their own."
+        )
+    if reward.correct_term and reward.correct_term not in reward.terms:
+        advice = f"Did you mean {nearest(reward.correct_term, reward.terms)}?" if reward.terms else "Remove it."
+        raise UserError(f"reward.correct_term={reward.correct_term} is not one of reward.terms. {advice}")
 
 
 def check_rules(config: Config) -> None:
@@ -58,7 +74,7 @@ def check_rules(config: Config) -> None:
             raise UserError(f"{key} must be one of {', '.join(names)}, or file.py:name. {advice}")
     if source.needs_engines:
         check_urls(config)
-    _check_url(config, "teacher.url")
+    _check_url("teacher.url", config.teacher.url)
     check_reward_file(reward)
     objective = OBJECTIVES.get(algorithm.objective)
     rules: list[Rule] = [
@@ -139,7 +155,7 @@ def check_rules(config: Config) -> None:
             "optim.min_lr and optim.decay_steps need a decay. Set optim.schedule to linear or cosine.",
         ),
         (
-            HIDDEN in str([reward.kwargs, rise.reward_kwargs, algorithm.kwargs, rollout.server_args]),
+            HIDDEN in str([reward.kwargs, reward.terms, rise.reward_kwargs, algorithm.kwargs, rollout.server_args]),
             f"A secret in this saved config was replaced by {HIDDEN}. Give it again, as an override.",
         ),
     ]

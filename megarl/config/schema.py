@@ -76,7 +76,7 @@ class Config:
     @property
     def needs_answers(self) -> bool:
         """Whether a training problem is of no use without a gold answer."""
-        return self.algorithm.uses_rewards and not self.reward.path
+        return self.algorithm.uses_rewards and self.reward.needs_answers
 
     @property
     def correction(self) -> Correction:

@@ -7,12 +7,14 @@ environment variables give. Either would change what existing configs mean.
 
 import math
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from megarl.config.schema import Config
+from megarl.config.sections.reward import WHOLE_REWARD_KEYS
 from megarl.core.errors import UserError, nearest
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
@@ -94,7 +96,7 @@ def _checked(key: str, value: Any) -> Any:
             for name, bound in setting.metadata["bounds"].items():
                 if isinstance(number, int | float) and not _BOUNDS[name](number, bound):
                     raise UserError(f"{key} must be {name.replace('_', ' ')} {bound}, not {number}.")
-        return converted
+        return _checked_terms(converted) if key == "reward.terms" else converted
     is_choice = get_origin(setting.type) is Literal
     hint = f" Did you mean {nearest(value, get_args(setting.type))}?" if is_choice else ""
     if isinstance(value, dict) and str in alternatives(setting.type):
@@ -123,3 +125,36 @@ def _convert(value: Any, kind: Any) -> Any:
         if number.is_integer():
             return int(value) if str(value).isdigit() else int(number)
     raise ValueError(value)
+
+
+def _checked_terms(terms: dict[Any, Any]) -> dict[str, dict[str, Any]]:
+    """Return `reward.terms` with every value checked, and without the terms that are set to null."""
+    checked = {}
+    for name, term in terms.items():
+        if term is None:
+            continue
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            raise UserError(f"reward.terms: a term's name may have only letters, digits, _ and -, not {name!r}.")
+        if not isinstance(term, dict):
+            raise UserError(
+                f"reward.terms.{name} must be a mapping such as {{path: reward.py, weight: 1}}, not {term!r}."
+            )
+        checked[str(name)] = {key: _checked_in_term(f"reward.terms.{name}", key, value) for key, value in term.items()}
+    return checked
+
+
+def _checked_in_term(term: str, key: str, value: Any) -> Any:
+    if key == "weight":
+        try:
+            return _convert(value, float)
+        except ValueError:
+            raise UserError(f"{term}.weight must be a number, not {value!r}.") from None
+    if key in WHOLE_REWARD_KEYS:
+        raise UserError(f"{term}.{key} applies to the whole reward, not to one term. Set reward.{key}.")
+    if f"reward.{key}" not in SETTINGS:
+        known = [setting.name for setting in fields(SECTIONS["reward"]) if setting.name not in WHOLE_REWARD_KEYS]
+        raise UserError(f"Unknown key {term}.{key}. Did you mean {term}.{nearest(key, ['weight', *known])}?")
+    try:
+        return _checked(f"reward.{key}", value)
+    except UserError as error:
+        raise UserError(term + str(error).removeprefix("reward")) from None

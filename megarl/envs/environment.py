@@ -88,7 +88,7 @@ class Environment:
 
     async def score(self, problem: Problem, response: str) -> Score:
         """Score a response with the run's reward. The reward also receives the prompt and the episode's turns."""
-        if problem.answer is None and not (self.config.algorithm.uses_rewards or self.config.reward.path):
+        if problem.answer is None and self.config.reward.needs_answers and not self.config.algorithm.uses_rewards:
             return Score(0.0)  # Distillation needs no answers, and grades only the problems that have one.
         rows = self._turns_up_to(response, _episode_rows.get([]))
         context = self._response_reader.context(self._prompt_for_reward(problem), rows)

@@ -110,7 +110,7 @@ async def _check_with_model(
     reasoning = reasoning_markers(config.reward, tokenizer)
     train, held_out = sets = [  # With no limit, so that the lengths of overlong prompts are seen.
         load_prompts(train_sources, config.data, tokenizer, sys.maxsize, config.needs_answers, reasoning),
-        load_prompts(held_out_sources, config.data, tokenizer, sys.maxsize, not config.reward.path, reasoning),
+        load_prompts(held_out_sources, config.data, tokenizer, sys.maxsize, config.reward.needs_answers, reasoning),
     ]
     notices = [Notice(warning, True) for warning in check_prompts(config, model, tokenizer, sets)]
 

@@ -150,11 +150,12 @@ def _check_plugin_settings(config: Config) -> None:
 def _check_data_and_reward(config: Config) -> None:
     """Read the start of each data file, load the reward, and check the environment's setup."""
     train, held_out = data_sources("data.train", config.data.train), data_sources("data.eval", config.data.eval)
-    for sources, needs_answers in ((train, config.needs_answers), (held_out, not config.reward.path)):
+    for sources, needs_answers in ((train, config.needs_answers), (held_out, config.reward.needs_answers)):
         for source in sources:
             read_problems(source, config.data, needs_answers, _EARLY_PROBLEMS)
-    if config.reward.path:
-        asyncio.run(check_reward(config.reward))
+    for part in config.reward.parts:
+        if part.config.path:
+            asyncio.run(check_reward(part.config, f"{part.key}.path"))
     environment_spec(config).check_setup()
 
 

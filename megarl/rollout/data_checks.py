@@ -3,18 +3,20 @@
 import asyncio
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
+from megarl.config.sections.reward import RewardPart
 from megarl.core.records import Notice, Problem, prompt_text
 from megarl.data.leaks import find_leaked_solutions, find_train_overlap, shared_instructions
 from megarl.data.prompts import PromptSet
 from megarl.envs.preview import Preview, Prompted
 from megarl.rewards.built_in import MATH_REWARDS, gold_response
 from megarl.rewards.gold import is_ambiguous
-from megarl.rewards.scorer import Scorer
+from megarl.rewards.scorer import Scorer, open_scorer
 
 ROWS_PER_FILE = 64  # The most rows of one file that are sampled and graded.
 _SAMPLED_ROWS = 512  # The limit over all files.
@@ -56,8 +58,13 @@ async def check_sample(config: Config, previews: list[Preview], scorer: Scorer) 
             f"{len(leaked)} of {len(previews)} sampled prompts hold their own solution, such as {_name(leaked[0])}. "
             "Check data.prompt_key and data.template"
         )
-    if _uses_built_in_reward(config):
-        warnings += await _grade_own_answers(config, [p for p in previews if p.problem.answer is not None], scorer)
+    answered = [preview for preview in previews if preview.problem.answer is not None]
+    for part in _built_in_parts(config):
+        if config.reward.terms:  # The other terms may cost money, or reject a response that is only an answer.
+            async with open_scorer(replace(part.config, workers=1)) as own_scorer:
+                warnings += await _grade_own_answers(part, answered, own_scorer)
+        else:
+            warnings += await _grade_own_answers(part, answered, scorer)
     return [Notice(text, warning=True) for text in warnings]
 
 
@@ -66,7 +73,7 @@ def check_files(
 ) -> list[Notice]:
     """Warn of unused fields and of ambiguous answers."""
     notices = [_unused(config, file, fields) for file, fields in unused_fields.items() if fields]
-    if _uses_built_in_reward(config) and config.reward.name in MATH_REWARDS:
+    if any(part.config.name in MATH_REWARDS for part in _built_in_parts(config)):
         doubtful = [each for problems in problem_sets for each in _scanned(problems) if is_ambiguous(each.answer)]
         if doubtful:
             text = (
@@ -97,9 +104,9 @@ def check_overlap(config: Config, train: Sequence[Problem], held_out: Sequence[P
     return [Notice(text, warning=True)]
 
 
-async def _grade_own_answers(config: Config, previews: list[Preview], scorer: Scorer) -> list[str]:
+async def _grade_own_answers(part: RewardPart, previews: list[Preview], scorer: Scorer) -> list[str]:
     """Score each row's reference answer as if the model had given it, and warn where that is not correct."""
-    responses = [gold_response(config.reward, preview.problem, preview.context) for preview in previews]
+    responses = [gold_response(part.config, preview.problem, preview.context) for preview in previews]
     scores = await asyncio.gather(
         *(scorer.score(each.problem, text, each.context) for each, text in zip(previews, responses, strict=True))
     )
@@ -107,7 +114,7 @@ async def _grade_own_answers(config: Config, previews: list[Preview], scorer: Sc
     failed = [(problem, score.error) for problem, _, score in graded if score.reward is None]
     wrong = [(problem, text) for problem, text, score in graded if score.reward is not None and not score.correct]
     unparsed = [problem for problem, _, score in graded if score.extras.get("unparsed_gold")]
-    reward, of_sample = f"reward.name={config.reward.name}", f"of {len(previews)} sampled rows"
+    reward, of_sample = f"{part.key}.name={part.config.name}", f"of {len(previews)} sampled rows"
     warnings = []
     if failed:
         problem, error = failed[0]
@@ -127,18 +134,20 @@ async def _grade_own_answers(config: Config, previews: list[Preview], scorer: Sc
     return warnings
 
 
-def _uses_built_in_reward(config: Config) -> bool:
-    """Return whether a built-in reward scores the rows. A judge is left out: it costs money, and has its own check."""
-    return config.reward.name != "judge" and not _user_code_reads_rows(config)
+def _built_in_parts(config: Config) -> list[RewardPart]:
+    """Return the built-in rewards that score the rows. A judge is left out: it costs money, and has its own check."""
+    if _has_own_environment(config):
+        return []
+    return [part for part in config.reward.parts if not part.config.path and part.config.name != "judge"]
 
 
-def _user_code_reads_rows(config: Config) -> bool:
-    return bool(config.reward.path) or "rollout.environment" in dict(plugin_references(config))
+def _has_own_environment(config: Config) -> bool:
+    return "rollout.environment" in dict(plugin_references(config))
 
 
 def _unused(config: Config, file: str, fields: list[str]) -> Notice:
     names = ", ".join(fields)
-    if _user_code_reads_rows(config):
+    if config.reward.has_files or _has_own_environment(config):
         return Notice(f"{file}: these fields are not in the prompt, and reach your code in extra_info: {names}")
     advice = "If the model needs one, put its name in braces in data.template"  # No example: it could be an answer.
     return Notice(f"{file}: these fields are unused: {names}. {advice}", warning=True)

@@ -35,7 +35,7 @@ class TaskData:
             return prompts
 
         self.train = load(data_sources("data.train", config.data.train), config.needs_answers)
-        self.held_out = load(data_sources("data.eval", config.data.eval), not config.reward.path)
+        self.held_out = load(data_sources("data.eval", config.data.eval), config.reward.needs_answers)
         self._evaluated = _evaluated_problems(self.held_out, config.eval.max_problems)
         self._warnings = check_prompts(config, job.model, tokenizer, [self.train, self.held_out])
         self._sampling = Sampling(

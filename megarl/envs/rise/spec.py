@@ -14,7 +14,8 @@ def critique_reward_config(config: Config) -> RewardConfig | None:
     rise = config.rise
     if not rise.reward_path:
         return None
-    return replace(config.reward, path=rise.reward_path, function=rise.reward_function, kwargs=rise.reward_kwargs)
+    whole = replace(config.reward, terms={}, correct_term=None)
+    return replace(whole, path=rise.reward_path, function=rise.reward_function, kwargs=rise.reward_kwargs)
 
 
 class RiseSpec(SingleTurnSpec):
