@@ -83,7 +83,12 @@ class Config:
     @property
     def needs_answers(self) -> bool:
         """Whether a training problem is of no use without a gold answer."""
-        return self.algorithm.uses_rewards and not self.reward.path
+        return self.algorithm.uses_rewards and self.grades_by_answers
+
+    @property
+    def grades_by_answers(self) -> bool:
+        """Whether an episode cannot be scored without a gold answer. An agent's function may return its own reward."""
+        return self.reward.needs_answers and not self.agent.function
 
     @property
     def correction(self) -> Correction:

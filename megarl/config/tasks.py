@@ -14,7 +14,7 @@ from megarl.core.errors import UserError
 
 # The keys of each group together name one thing. A task that sets a key of the first kind inherits none of the group.
 _NAMING_KEYS = {
-    "reward": (("name", "path", "terms"), ("function", "kwargs")),
+    "reward": (("name", "path", "terms"), ("function", "kwargs", "correct_term")),
     "agent": (("function", "command"), ()),
 }
 

@@ -62,7 +62,7 @@ class Session:
         if (room := self._context - prompt_tokens) < 1:
             self.counts["overflowed"] = 1
             raise ApiError(
-                f"This model's maximum context length is {self._context} tokens, and the messages have {prompt_tokens}.",
+                f"This model's maximum context length is {self._context} tokens, and the prompt has {prompt_tokens}.",
                 "context_length_exceeded",
                 "messages",
             )

@@ -140,7 +140,7 @@ class External(Environment):
             return result
         if not rows or isinstance(result, Score):
             return failed_score(_NO_CALL)
-        if problem.answer is None and not config.reward.path:
+        if problem.answer is None and config.reward.needs_answers:
             return failed_score(_NO_ANSWER) if config.algorithm.uses_rewards else Score(0.0)
         # The agent's text is no continuation of a prompt, so no reasoning is open at its start.
         response_ids = np.concatenate([row.output_ids for row in rows])
