@@ -13,6 +13,7 @@ PARTS = {
     "plan": "planning",
     "push": "weight_sync",
     "tools": "tool_calls",
+    "endpoint": "endpoint",
     "trainer": "trainer",
     "qwen3_5": "linear_attention",
     "checkpoints": "checkpoints",

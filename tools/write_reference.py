@@ -28,7 +28,10 @@ def settings() -> str:
         text += f"\n## {name}\n\n{inspect.getdoc(section)}\n" + table(["Key", "Default", "Takes", "Meaning"], rows)
         if name == "algorithm":
             text += _built_in_methods()
-    return text
+    return (
+        text
+        + "\n## tasks\n\nEach task has a name, a `weight`, and its own values for many keys above. See [Tasks](tasks.md).\n"
+    )
 
 
 def _setting_row(key: str) -> list[str]:

@@ -140,6 +140,8 @@ def _built_in_parts(config: Config) -> list[RewardPart]:
         return []
     return [part for part in config.reward.parts if not part.config.path and part.config.name != "judge"]
 
+
+def _has_own_environment(config: Config) -> bool:
     return "rollout.environment" in dict(plugin_references(config)) or bool(config.agent.function)
 
 

@@ -35,7 +35,7 @@ _CORRECTION = "It is logged at every step that trains on a row while `algorithm.
 _ACPO_BIN = "ACPO logs it at every step in which the bin has a token."
 _CRITIC = "It is logged at every step of a run with a critic (`algorithm.advantage=gae`)."
 _RISE = "RISE logs it at every step that has a critique."
-_DIALOGUE = "The built-in agent and dialogue plug-ins log it at every step, except in a replay."
+_DIALOGUE = "Agents and dialogue plug-ins log it at every step, except in a replay."
 _AGENT = "The built-in agent logs it at every step, except in a replay."
 _EVALUATION = "It is logged at every evaluation."
 _SOURCES = "It is logged at every evaluation when `data.eval` has more than one source."
@@ -83,6 +83,11 @@ _REWARDS = {
         "`reward.timeout_reward` and is trained on.",
         _COUNT,
         _EVERY_STEP,
+    ),
+    "reward/term/NAME": Metric(
+        "This is the mean of the reward term NAME before its weight, over the step's episodes that have it.",
+        "It is on the term's own scale.",
+        "It is logged at every step for each of `reward.terms`, except in a replay.",
     ),
     "reward/extra/NAME": Metric(
         "This is the mean of the extra number NAME in the dict that a reward function returns, over the step's "
@@ -410,7 +415,7 @@ _AGENTS = {
         "This is the largest number of turns that the policy took in any of the step's episodes.", _COUNT, _DIALOGUE
     ),
     "agent/overflowed": Metric(
-        "This is the fraction of the step's episodes that ended because the context window was full.",
+        "This is the fraction of the step's episodes that filled the context window.",
         _FRACTION,
         _DIALOGUE,
     ),
@@ -420,8 +425,13 @@ _AGENTS = {
         "It is in tokens per episode.",
         _DIALOGUE,
     ),
+    "agent/crashed": Metric(
+        "This is the fraction of the step's episodes in which your own agent crashed, hung or returned no result.",
+        _FRACTION,
+        "It is logged at every step of a run with `rollout.environment=external`.",
+    ),
     "agent/calls": Metric(
-        "This is the number of turns that attempt a tool call, as a mean over the step's episodes. A call in the "
+        "This is the number of tool calls that the policy attempts, as a mean over the step's episodes. A call in the "
         "last turn that `agent.max_turns` allows is neither run nor counted.",
         _MEAN_COUNT,
         _AGENT,
@@ -603,10 +613,54 @@ _HELD_OUT = {
     ),
 }
 
+_TASK = "It is logged at every step that draws from the task."
+_TASK_EVALUATION = "It is logged at every evaluation, for each task with held-out data."
+_CURRICULUM = "It is logged at every step of a run with a curriculum."
+_OF_A_TASK = {
+    "reward": ("This is the mean reward of the {} of task NAME, without failed ones.", _REWARD),
+    "accuracy": ("This is the fraction of the scored {} of task NAME that its reward judged correct.", _FRACTION),
+    "failed": ("This is the fraction of the {} of task NAME that failed, and have no reward.", _FRACTION),
+    "length": ("This is the mean length of a response, or of a turn, in the {} of task NAME.", _TOKENS),
+    "truncated": ("This is the fraction of the responses that were cut off, in the {} of task NAME.", _FRACTION),
+}
+
+_TASKS = {
+    "task/NAME/prompts": Metric(
+        "This is the number of prompts that the step drew from task NAME, including any that dynamic sampling "
+        "discarded.",
+        _COUNT,
+        "It is logged at every step, for each task whose weight is above 0.",
+    ),
+    **{
+        f"task/NAME/{prefix}{name}": Metric(meaning.format(episodes), unit, when)
+        for prefix, episodes, when in (("", "step's episodes", _TASK), ("eval/", "held-out episodes", _TASK_EVALUATION))
+        for name, (meaning, unit) in _OF_A_TASK.items()
+    },
+    "curriculum/solved": Metric(
+        "This is the fraction of the training problems whose last `curriculum.patience` groups were all correct.",
+        _FRACTION,
+        _CURRICULUM,
+    ),
+    "curriculum/unsolved": Metric(
+        "This is the fraction of the training problems whose last `curriculum.patience` groups were all wrong.",
+        _FRACTION,
+        _CURRICULUM,
+    ),
+    "curriculum/unseen": Metric(
+        "This is the fraction of the training problems that have not had a scored episode yet.", _FRACTION, _CURRICULUM
+    ),
+    "task/NAME/curriculum/KIND": Metric(
+        "This is the fraction of the training problems of task NAME that are `solved`, `unsolved` or `unseen`.",
+        _FRACTION,
+        "It is logged at every step, for each task that has a curriculum.",
+    ),
+}
+
 # The entries by the heading that they have in docs/metrics.md.
 METRIC_SECTIONS: dict[str, dict[str, Metric]] = {
     "Rewards": _REWARDS,
     "Rollouts": _ROLLOUTS,
+    "Tasks and curricula": _TASKS,
     "Policy updates": _POLICY,
     "ACPO, AR-Lopti, PPO's critic and RISE": _METHODS,
     "Agents": _AGENTS,

@@ -8,13 +8,14 @@ import json
 from contextlib import chdir
 
 from megarl import load_config
+from megarl.config.tasks import task_specs
+from megarl.core.task_state import TaskState
 from megarl.engines.interface import EngineSettings
 from megarl.engines.local.engine import LocalEngine
 from megarl.envs.registry import environment_class
 from megarl.launch.preflight import prepare_evaluation
 from megarl.rewards.scorer import open_scorer
 from megarl.rollout.task_data import TaskData
-from megarl.rollout.tasks import task_specs
 from tests.support.commands import ROOT
 
 CASES = ROOT / "tests/cases"
@@ -23,7 +24,7 @@ BOS, END_OF_TEXT, IM_END, RIGHT_ANSWER, NEXT_QUESTION = 3, 0, 2, 293, 294
 
 def task_data(job):
     (spec,) = task_specs(job.config)
-    return TaskData(job, spec, job.model.load_tokenizer(), job.state.cursor)
+    return TaskData(job, spec, job.model.load_tokenizer(), TaskState())
 
 
 def open_job(folder, *overrides):

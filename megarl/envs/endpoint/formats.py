@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.schema import Config
 from megarl.core.errors import UserError
-from megarl.core.records import Messages, Row
+from megarl.core.records import Messages, ReasoningMarkers, Row
 from megarl.core.seeds import derive_seed
 from megarl.data.messages import read_messages
 from megarl.envs.agent.tool_calls import Schemas, ToolCall
@@ -65,15 +65,28 @@ class ClientFormat:
         listed = [_client_call(call, derive_seed(seed, number)) for number, call in enumerate(calls)]
         return message | {"content": content.rstrip() or None, "tool_calls": listed}
 
+    def transcript(self, messages: Messages) -> Messages:
+        """Return a conversation for people to read, in which each message is a role and a text."""
+        converted = _read(messages)
+        for message in converted:
+            if reasoning := message.get("reasoning_content"):
+                markers = self.reader.reasoning or ReasoningMarkers()
+                message["content"] = f"{markers.opening}{reasoning}{markers.closing}\n{message['content']}"
+        return [{"role": m["role"], "content": self._with_calls_as_text(m)["content"]} for m in converted]
+
     def _template_messages(self, messages: Messages) -> Messages:
-        if any("role" not in message for message in messages):
-            raise UserError("messages: each message needs a `role`.")
-        converted = read_messages([{"content": None} | message for message in messages], "messages") or []
+        converted = _read(messages)
         return converted if self._writes_calls else [*map(self._with_calls_as_text, converted)]
 
     def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
         calls = [self.tool_format.write(ToolCall(**call["function"])) for call in message.pop("tool_calls", ())]
         return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _read(messages: Messages) -> Messages:
+    if any("role" not in message for message in messages):
+        raise UserError("messages: each message needs a `role`.")
+    return read_messages([{"content": None} | message for message in messages], "messages") or []
 
 
 def _client_call(call: ToolCall, seed: int) -> dict[str, Any]:

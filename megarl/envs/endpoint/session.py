@@ -31,7 +31,7 @@ class Session:
         self._context, self._tree = context, ReplyTree()
         self._asked: Counter[int] = Counter()  # How often each prompt has been sampled, by its checksum.
         self._rows: dict[tuple[int, int, int], Row] = {}
-        self.transcript: Messages = []  # The latest call's messages, and its reply.
+        self.messages: Messages = []  # The latest call's messages, and its reply.
         self.counts: Counter[str] = Counter(overflowed=0, rewritten_tokens=0)
 
     @property
@@ -55,7 +55,7 @@ class Session:
         choices = await asyncio.gather(*(self._sample(request, branch, sampling) for branch in branches))
         for choice, branch in zip(choices, branches, strict=True):
             self._tree.add(node, choice.message, branch)
-        self.transcript = [*request.messages, choices[0].message]
+        self.messages = [*request.messages, choices[0].message]
         return choices
 
     def _sampling_for(self, request: ChatRequest, prompt_tokens: int) -> Sampling:

@@ -107,7 +107,11 @@ class External(Environment):
         rows, text = session.rows, result if isinstance(result, str) else ""
         counts = {"turns": len(rows), "crashed": int(isinstance(result, Crash)), **session.counts}
         score = await self._score(task.problem, result, rows)
-        return Episode(rows, score, text, session.transcript, final_answer(text), counts)
+        try:
+            transcript = self._formats.transcript(session.messages)
+        except UserError:  # The model's own template may write calls in a form that megarl cannot.
+            transcript = None
+        return Episode(rows, score, text, transcript, final_answer(text), counts)
 
     async def _start(self) -> None:
         self._starting = self._starting or asyncio.gather(self._runner.start(), self._endpoint.start())
