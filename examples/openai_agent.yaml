@@ -18,7 +18,7 @@ agent:
   function: examples/openai_agent.py:solve
   crash_reward: -1
 reward:
-  name: math_lenient
+  name: f1
 run:
   dir: runs/openai-agent
   steps: 1

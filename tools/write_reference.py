@@ -28,10 +28,7 @@ def settings() -> str:
         text += f"\n## {name}\n\n{inspect.getdoc(section)}\n" + table(["Key", "Default", "Takes", "Meaning"], rows)
         if name == "algorithm":
             text += _built_in_methods()
-    return (
-        text
-        + "\n## tasks\n\nEach task has a name, a `weight`, and its own values for many keys above. See [Tasks](tasks.md).\n"
-    )
+    return text + "\n## tasks\n\nEach [task](tasks.md) has a name, a `weight`, and its own values for many keys.\n"
 
 
 def _setting_row(key: str) -> list[str]:

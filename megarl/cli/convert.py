@@ -36,7 +36,7 @@ def convert(
         bool, typer.Option("--verify", help="Check that both formats give the same logits. Loads the model in float32.")
     ] = False,
 ) -> None:
-    """Convert a model between Hugging Face and Megatron format, or merge or export adapters.
+    """Convert a model to Hugging Face, Megatron or PEFT format.
 
     It runs in one process, and needs no GPU.
     """

@@ -31,7 +31,7 @@ def test_a_built_in_estimator_loads(name):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_selects_the_objective_of_its_name(name):
-    algorithm = configured(f"algorithm.name={name}").algorithm
+    algorithm = configured(f"algorithm.name={name}", *["teacher.path=t"] * (name == "distill")).algorithm
     assert algorithm.objective == (name if name in OBJECTIVES else "clipped")
 
 
