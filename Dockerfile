@@ -17,7 +17,7 @@ ENV UV_NO_CACHE=1
 COPY pyproject.toml requirements.txt LICENSE ./
 COPY tools/install.sh tools/install_te.sh tools/
 COPY megarl/core/version.py megarl/core/
-RUN touch README.md && tools/install.sh sglang,fla,quantize,trackers
+RUN touch README.md && tools/install.sh sglang,fla,quantize,trackers,reasoning-gym
 ARG MAX_JOBS=16
 RUN tools/install_te.sh .venv
 

@@ -2,8 +2,8 @@ BIN := .venv/bin
 INPUTS := pyproject.toml requirements.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: quickstart install install-sglang install-trackers install-quantize install-fla install-te lint test \
-	test-full test-te gpu-wheels benchmark docs requirements
+.PHONY: quickstart install install-sglang install-trackers install-quantize install-fla install-reasoning-gym \
+	install-te lint test test-full test-te gpu-wheels benchmark docs requirements
 
 quickstart: install
 	$(BIN)/megarl train conf/quickstart.yaml
@@ -18,6 +18,8 @@ install-quantize: .venv/.installed-quantize
 
 install-fla: .venv/.installed-fla
 
+install-reasoning-gym: .venv/.installed-reasoning-gym
+
 # In an environment of its own: a half-built Transformer Engine breaks Megatron's import.
 install-te: .venv-te/.installed
 
@@ -27,10 +29,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-test: install-sglang install-trackers install-quantize lint
+test: install-sglang install-trackers install-quantize install-reasoning-gym lint
 	$(PYTEST) -m "not full"
 
-test-full: install-sglang install-trackers install-quantize lint
+test-full: install-sglang install-trackers install-quantize install-reasoning-gym lint
 	$(PYTEST)
 
 test-te: install-te

@@ -33,7 +33,7 @@ data = typer.Typer(no_args_is_help=True, help="Check, build and index data files
 def check(
     file: Annotated[
         str | None,
-        typer.Argument(help="A file, folder, glob or hf://NAME. Default: the data of --conf.", show_default=False),
+        typer.Argument(help="A source, as in data.train. Default: the data of --conf.", show_default=False),
     ] = None,
     prompt_key: Annotated[
         str | None, typer.Option(help="The field that holds the prompt, like data.prompt_key.")

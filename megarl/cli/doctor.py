@@ -19,6 +19,7 @@ _OPTIONAL = {
     "sglang": "for rollout.engine=sglang, the default on a GPU: make install-sglang",
     "fla-core": "for Qwen3.5 on a GPU: make install-fla",
     "nvidia-modelopt": "for `megarl quantize`: make install-quantize",
+    "reasoning-gym": "for reasoning-gym: sources: make install-reasoning-gym",
     "tensorboard": "for tracking.loggers: make install-trackers",
     "wandb": "for tracking.loggers: make install-trackers",
 }

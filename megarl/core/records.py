@@ -33,6 +33,8 @@ class Problem:
     answer_field: str | None = None  # The column that the answer came from.
     raw_answer: Any = None  # That column's value as the file has it, which TRL's rewards expect.
     solution: str | None = None  # The row's worked solution, or its chat's closing assistant message.
+    # What a reasoning-gym task's scorer needs. It gives the answer away, so it is not in `extra_info`.
+    gym_entry: bytes | None = None
 
     @property
     def question(self) -> str:

@@ -14,6 +14,7 @@ from megarl.data.boxed import last_boxed
 from megarl.data.chats import split_prompt
 from megarl.data.column_roles import ColumnRoles, Location, first_filled
 from megarl.data.fields import PROMPT_FIELDS, field_name, with_plain_names
+from megarl.data.reading.gym import ENTRY_COLUMN, GymEntry
 from megarl.data.reading.readers import Source, read_written_records
 from megarl.data.reading.tables import KnownColumns
 from megarl.data.reading.text import check_characters
@@ -39,7 +40,7 @@ def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit:
     needs_answer = needs_answer or bool(config.answer_key)
     for place, record in islice(read_written_records(source, builder.columns), limit):
         problem = builder.build(record, place)
-        if not problem.prompt or (problem.answer is None and needs_answer):
+        if not problem.prompt or (problem.answer is None and needs_answer and not problem.gym_entry):
             what, named = ("answer", config.answer_key) if problem.prompt else ("prompt", config.prompt_key)
             first_error = first_error or missing_field(place, record, what, named)
             read.skipped.append(f"{place} has no {what}")
@@ -88,6 +89,9 @@ class ProblemBuilder:
 
     def build(self, record: dict[str, Any], place: str) -> Problem:
         """Return the record's problem, whose prompt is empty and whose answer is None if the record has none."""
+        if isinstance(entry := record.get(ENTRY_COLUMN), GymEntry):
+            others = {column: value for column, value in record.items() if column != ENTRY_COLUMN}
+            return replace(self.build(others, place), gym_entry=entry.pickled)
         roles = self._roles_by_columns.get(tuple(record)) or self._new_roles(record)
         if roles.has_synonyms:
             with_plain_names(record, place)

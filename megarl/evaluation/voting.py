@@ -10,7 +10,7 @@ from megarl.data.prompts import templated_prompt
 from megarl.envs.responses import ResponseReader
 from megarl.envs.verification import APPROVING_ANSWER, verdicts_by_response
 from megarl.evaluation.scores import Response
-from megarl.rewards.built_in import MATH_REWARDS, extract_answer
+from megarl.rewards.built_in import MATH_REWARDS, extract_answer, for_problem
 from megarl.rewards.scorer import Scorer, open_scorer
 from megarl.rewards.short_answers import words
 
@@ -63,7 +63,7 @@ class _Votes:
 
     def _final_answer(self, problem: Problem, episode: Episode) -> tuple[str | None, bool]:
         """Return the answer that the reward read, and whether it is compared as mathematics."""
-        reward = self._config.reward.deciding_parts[0].config
+        reward = for_problem(self._config.reward.deciding_parts[0].config, problem)
         prompt = templated_prompt(problem, self._config.data)
         if episode.answer and last_boxed(episode.text) is None and (reward.path or reward.name != "choice"):
             return episode.answer, False  # The environment itself named the answer, as a dialogue does.

@@ -4,16 +4,17 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
-from megarl.core.records import Problem, RewardContext
+from megarl.core.records import Problem, RewardContext, prompt_text
 from megarl.data.boxed import last_boxed
-from megarl.rewards import choice, short_answers
+from megarl.rewards import choice, gym, short_answers
 from megarl.rewards.final_answers import (
     AnswerForm,
     answer_part,
+    answer_span,
     asked_form,
     bare_answer,
     marked_answer,
@@ -42,6 +43,7 @@ class _Entry:
     wrong_answer: float = 0.0
     default_form: AnswerForm = "boxed"  # The form of a gold response, if the prompt asks for none.
     gold: Callable[[RewardConfig, Problem], str] | None = None  # For a gold answer that needs translating.
+    prepare: Callable[[], None] | None = None  # It runs once in each process, before any response is scored.
 
 
 def load_built_in(config: RewardConfig) -> BuiltInReward:
@@ -57,7 +59,14 @@ def load_built_in(config: RewardConfig) -> BuiltInReward:
         from megarl.rewards import math_answers  # SymPy takes seconds to import.
 
         math_answers.self_test()
+    if entry.prepare:
+        entry.prepare()
     return functools.partial(entry.score, config)
+
+
+def for_problem(config: RewardConfig, problem: Problem) -> RewardConfig:
+    """Return the settings that score a problem. The default reward leaves one of reasoning-gym's to its own scorer."""
+    return replace(config, name="reasoning_gym") if config.name == "math" and problem.gym_entry else config
 
 
 def wrong_answer_reward(config: RewardConfig) -> float:
@@ -75,6 +84,7 @@ def extract_answer(config: RewardConfig, problem: Problem, response: str, contex
 
 def gold_response(config: RewardConfig, problem: Problem, context: RewardContext) -> str:
     """Return a response with the gold answer in the form that the prompt asks for, to test the reward with."""
+    config = for_problem(config, problem)
     entry = _REWARDS[config.name]
     gold = next(iter(accepted_answers(problem.answer)), "")
     gold = last_boxed(gold) or gold.strip()
@@ -84,7 +94,10 @@ def gold_response(config: RewardConfig, problem: Problem, context: RewardContext
     form = _asked_form(problem, context)
     if form is None and config.answer_form != "auto":
         form = config.answer_form  # The prompt may ask for it in words that are not recognised.
-    response = write_answer(" ".join(gold.split()), form or entry.default_form)
+    if config.name == "reasoning_gym":  # Its answers can be grids, and its questions say nothing of the form.
+        response = write_answer(gold, _gym_form(config, problem, context) or entry.default_form)
+    else:
+        response = write_answer(" ".join(gold.split()), form or entry.default_form)
     if context.reasoning and context.reasoning.is_opened_by_prompt:
         return f"{context.reasoning.closing}\n{response}"
     return response
@@ -123,6 +136,23 @@ def _extract_words(config: RewardConfig, problem: Problem, response: str, contex
     return span if is_auto and span else None
 
 
+def _extract_gym(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    if (text := answer_part(response, context.reasoning)) is None:
+        return None
+    form = _gym_form(config, problem, context)
+    if config.answer_form != "auto":
+        return marked_answer(text, config.answer_form, accepts_box=False)
+    marked = marked_answer(text, form or "tags", accepts_box=True) or answer_span(text)
+    return (marked or text).strip() or None
+
+
+def _gym_form(config: RewardConfig, problem: Problem, context: RewardContext) -> AnswerForm | None:
+    """Return the form that the text around the question asks for. In the question, `####` may be a maze's wall."""
+    if config.answer_form != "auto":
+        return config.answer_form
+    return asked_form(prompt_text(context.prompt or "").replace(problem.question, ""))
+
+
 def _span_and_form(
     config: RewardConfig, problem: Problem, text: str, context: RewardContext
 ) -> tuple[str, AnswerForm | None]:
@@ -145,6 +175,8 @@ def _asked_form(problem: Problem, context: RewardContext) -> AnswerForm | None:
 
 
 def _gold_answers(problem: Problem) -> list[str]:
+    if problem.gym_entry and problem.answer is None:
+        raise ValueError("this reasoning-gym task has no gold answer. Use reward.name=reasoning_gym.")
     if is_unknown_dict(problem.answer):
         raise ValueError(
             f"the gold answer is a dict with none of the keys {', '.join(ANSWER_KEYS)}. "
@@ -171,6 +203,10 @@ def _score_choice(config: RewardConfig, problem: Problem, response: str, context
     right = choice.gold_letters(problem, config.choice_gold)
     letter = extract_answer(config, problem, response, context)
     return {"score": 0.0, "no_answer": 1.0} if letter is None else {"score": float(letter in right)}
+
+
+def _score_gym(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> Grade:
+    return gym.grade(problem, _extract_gym(config, problem, response, context))
 
 
 def _score_math(
@@ -203,5 +239,6 @@ _REWARDS = {
     "exact_match": _Entry(_extract_words, _score_words, default_form="tags"),
     "f1": _Entry(_extract_words, functools.partial(_score_words, compare=short_answers.f1), default_form="tags"),
     "judge": _Entry(_extract_words, score=None, default_form="tags"),
+    "reasoning_gym": _Entry(_extract_gym, _score_gym, default_form="tags", prepare=gym.load),
 }
 MATH_REWARDS = tuple(name for name, entry in _REWARDS.items() if entry.is_math)

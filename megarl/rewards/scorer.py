@@ -39,6 +39,10 @@ def make_scorer(config: RewardConfig, servers: int = 1, setting: str = "reward.p
         from megarl.rewards.judge import Judge
 
         return Judge(config, servers)
+    if config.name == "math" and not config.path:
+        from megarl.rewards.default import DefaultReward
+
+        return DefaultReward(config, setting)
     from megarl.rewards.processes.pool import RewardPool
 
     return RewardPool(config, setting)

@@ -48,7 +48,7 @@ class WeightedTerms:
 
 def _extras(scores: dict[str, Score]) -> dict[str, float]:
     """Return each term's reward and its own extras. Flags keep their names, by which metrics and checks know them."""
-    extras = {}
+    extras: dict[str, float] = {}
     for name, score in scores.items():
         extras |= {key if key in FLAGS else f"{name}.{key}": value for key, value in score.extras.items()}
         if score.reward is not None:

@@ -29,12 +29,13 @@ class RewardPart:
 class RewardConfig:
     """These settings choose how a response is scored. See [Rewards](rewards.md) and [Reward files](reward-files.md)."""
 
-    name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge"] = setting(
+    name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge", "reasoning_gym"] = setting(
         "math",
         "Score responses with this built-in reward, unless `reward.path` or `reward.terms` is set. `math` gives 1 for "
         "an equal mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` gives "
         "1 for a right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, "
-        "`exact_match` and `f1` compare words, and `judge` asks another model.",
+        "`exact_match` and `f1` compare words, and `judge` asks another model. `reasoning_gym` asks the scorer of a "
+        "reasoning-gym task, as `math` also does for such a task's problems.",
     )
     path: str | None = setting(
         None,

@@ -1,14 +1,17 @@
-"""Finds the files, folders, globs and Hub data sets that a setting like `data.train` names, and reads their records."""
+"""Finds the files, Hub data sets and tasks that a setting like `data.train` names, and reads their records."""
 
+import hashlib
 import os
+import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qsl
 
 from megarl.core.errors import UserError, missing_path
-from megarl.core.files import read_json_object, user_path
+from megarl.core.files import fingerprint, read_json_object, user_path
 from megarl.data.fields import with_plain_names
+from megarl.data.reading import gym
 from megarl.data.reading.formats import READERS, Records, numbered
 from megarl.data.reading.shards import folder_files, format_suffix, glob_files, glob_stem, is_glob, uncompressed_name
 from megarl.data.reading.tables import KnownColumns
@@ -22,7 +25,8 @@ class Source:
 
     given: str  # The entry as the user wrote it.
     name: str  # Labels the problems that have no `data_source` field.
-    files: tuple[Path, ...]  # Empty for a data set on the Hub.
+    files: tuple[Path, ...]  # Empty for a data set on the Hub, and for a reasoning-gym task.
+    gym_task: gym.GymTask | None = None
 
 
 def data_sources(setting: str, value: str | list[str] | None) -> list[Source]:
@@ -30,6 +34,13 @@ def data_sources(setting: str, value: str | list[str] | None) -> list[Source]:
     return _with_unique_names(
         [_source(setting, given) for given in ([value] if isinstance(value, str) else value or [])]
     )
+
+
+def sources_fingerprint(sources: list[Source]) -> str:
+    """Return a short hash of the sources' files, and of all that decides the problems of their reasoning-gym tasks."""
+    of_files = fingerprint(file for source in sources for file in source.files)
+    tasks = [(gym.installed_version(), *astuple(source.gym_task)) for source in sources if source.gym_task]
+    return hashlib.sha256(repr([of_files, tasks]).encode()).hexdigest()[: len(of_files)] if tasks else of_files
 
 
 def read_records(source: Source, streaming: bool = False) -> Records:
@@ -43,7 +54,9 @@ def read_records(source: Source, streaming: bool = False) -> Records:
 
 def read_written_records(source: Source, columns: KnownColumns, streaming: bool = False) -> Records:
     """Yield each record with its field names as the file writes them."""
-    if not source.files:
+    if source.gym_task:
+        yield from gym.read_task(source.given, source.gym_task)
+    elif not source.files:
         yield from _read_hub(source.given, streaming)
     for path in source.files:
         try:
@@ -55,8 +68,13 @@ def read_written_records(source: Source, columns: KnownColumns, streaming: bool 
 def _source(setting: str, given: str) -> Source:
     if given.startswith(_HUB):
         return Source(given, given.removeprefix(_HUB).partition("?")[0], ())
+    if given.startswith(gym.PREFIX):
+        task = gym.parse_task(setting, given)
+        return Source(given, task.name, (), task)
     path = user_path(given)
     if not path.exists():
+        if misspelt := re.match(r"reasoning.?gym:", given, re.IGNORECASE):
+            raise UserError(f"{setting}: write {gym.PREFIX} in place of {misspelt[0]}")
         if not is_glob(given):
             raise missing_path(setting, path)
         return Source(given, glob_stem(path).resolve().name, tuple(glob_files(setting, path, READERS)))
@@ -92,6 +110,8 @@ def _identity(source: Source) -> object:
 
 def _longer_names(source: Source) -> list[str]:
     """Return ever longer names for a source, to try in order when its name is taken."""
+    if source.gym_task:
+        return [source.given.removeprefix(gym.PREFIX)]
     if not source.files:
         options = dict(parse_qsl(source.given.partition("?")[2]))
         parts = [source.given.removeprefix(_HUB).partition("?")[0], options.get("config"), options.get("split")]
