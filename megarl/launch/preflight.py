@@ -13,10 +13,10 @@ from megarl.config.row_sources import needs_engines, row_source
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
 from megarl.core.errors import UserError, nearest
-from megarl.core.files import fingerprint, user_path
+from megarl.core.files import user_path
 from megarl.core.plugins import check_location, load_plugin, split_reference
 from megarl.data.problems import read_problems
-from megarl.data.reading.readers import data_sources
+from megarl.data.reading.readers import data_sources, sources_fingerprint
 from megarl.envs.registry import environment_spec
 from megarl.launch.devices import describe_machine, fixed_threads
 from megarl.launch.frozen_models import open_frozen_models
@@ -162,7 +162,7 @@ def _check_data_and_reward(config: Config) -> None:
 def _data_fingerprint(config: Config) -> dict[str, str]:
     """Return the training data's fingerprint, under its config key."""
     train = data_sources("data.train", config.data.train)
-    return {"data.train": fingerprint(file for source in train for file in source.files)}
+    return {"data.train": sources_fingerprint(train)}
 
 
 def _check_best_metric(config: Config) -> None:

@@ -75,6 +75,7 @@ def check_files(
     notices = [_unused(config, file, fields) for file, fields in unused_fields.items() if fields]
     if any(part.config.name in MATH_REWARDS for part in _built_in_parts(config)):
         doubtful = [each for problems in problem_sets for each in _scanned(problems) if is_ambiguous(each.answer)]
+        doubtful = [problem for problem in doubtful if not problem.gym_entry]  # Their own scorers read them.
         if doubtful:
             text = (
                 f"{len(doubtful)} answers could be a decimal or a list, and are read as a list: "

@@ -12,13 +12,13 @@ class DataConfig:
 
     train: str | list[str] | None = setting(
         None,
-        "Train on the problems in these files, folders, globs or `hf://NAME` data sets. It may be `null` only with "
-        "`rollout.replay`.",
+        "Train on the problems in these files, folders, globs, `hf://NAME` data sets or `reasoning-gym:TASK` tasks. "
+        "It may be `null` only with `rollout.replay`.",
     )
     eval: str | list[str] | None = setting(
         None,
-        "Evaluate on the held-out problems in these files, folders, globs or `hf://NAME` data sets. `null` turns "
-        "evaluation off.",
+        "Evaluate on the held-out problems in these files, folders, globs, `hf://NAME` data sets or "
+        "`reasoning-gym:TASK` tasks. `null` turns evaluation off.",
     )
     prompt_key: str | None = setting(
         None,

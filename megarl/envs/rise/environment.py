@@ -89,7 +89,7 @@ class Rise(Environment):
             return None
         _critique_prompt.set(prompt.prompt)
         rating = f"{self._right_rating(solution):.1f}"
-        problem = replace(task.problem, answer=rating, raw_answer=None, is_critique=True)
+        problem = replace(task.problem, answer=rating, raw_answer=None, is_critique=True, gym_entry=None)
         new_tokens = min(self.config.rollout.max_new_tokens, self.context - len(prompt.ids))
         sampling = self._with_end_of_turn(task.sampling) if self.config.rise.chat else task.sampling
         critique_task = replace(
