@@ -7,7 +7,7 @@ FROM ${BASE}
 
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        ca-certificates g++ git ibverbs-providers libnuma1 make python3-dev python3-venv \
+        bubblewrap ca-certificates g++ git ibverbs-providers libnuma1 make python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/megarl

@@ -11,6 +11,8 @@ from megarl.core.errors import UserError
 from megarl.core.records import Problem, RewardContext, prompt_text
 from megarl.data.boxed import last_boxed
 from megarl.rewards import choice, gym, short_answers
+from megarl.rewards.code import grading
+from megarl.rewards.code.programs import find_program
 from megarl.rewards.final_answers import (
     AnswerForm,
     answer_part,
@@ -26,7 +28,7 @@ from megarl.rewards.results import Grade
 BuiltInReward = Callable[[Problem, str, RewardContext], float | Grade]
 
 # The flags of a grade. Each is present, with the value 1, only where it applies.
-FLAGS = ("no_answer", "unparsed_answer", "unparsed_gold", "comparison_error")
+FLAGS = ("no_answer", "unparsed_answer", "unparsed_gold", "comparison_error", "code_timeout", "code_crash")
 
 _RISE_WRONG_ANSWER, _RISE_NO_ANSWER = -0.5, -1.0
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
@@ -55,6 +57,8 @@ def load_built_in(config: RewardConfig) -> BuiltInReward:
             f"reward.name={config.name} reads only boxes, so reward.answer_form={config.answer_form} cannot be "
             "honoured. Remove that setting, or use reward.name=math."
         )
+    if config.name == "code" and config.answer_form != "auto":
+        raise UserError("reward.name=code reads blocks of code. Set reward.answer_form=auto for it.")
     if entry.is_math:
         from megarl.rewards import math_answers  # SymPy takes seconds to import.
 
@@ -144,6 +148,10 @@ def _extract_gym(config: RewardConfig, problem: Problem, response: str, context:
         return marked_answer(text, config.answer_form, accepts_box=False)
     marked = marked_answer(text, form or "tags", accepts_box=True) or answer_span(text)
     return (marked or text).strip() or None
+
+
+def _extract_code(config: RewardConfig, problem: Problem, response: str, context: RewardContext) -> str | None:
+    return find_program(response, context)
 
 
 def _gym_form(config: RewardConfig, problem: Problem, context: RewardContext) -> AnswerForm | None:
@@ -240,5 +248,6 @@ _REWARDS = {
     "f1": _Entry(_extract_words, functools.partial(_score_words, compare=short_answers.f1), default_form="tags"),
     "judge": _Entry(_extract_words, score=None, default_form="tags"),
     "reasoning_gym": _Entry(_extract_gym, _score_gym, default_form="tags", prepare=gym.load),
+    "code": _Entry(_extract_code, grading.grade, prepare=grading.prepare),
 }
 MATH_REWARDS = tuple(name for name, entry in _REWARDS.items() if entry.is_math)

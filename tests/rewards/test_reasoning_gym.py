@@ -117,6 +117,7 @@ def test_the_answer_is_found_in_the_usual_forms(template, response):
     assert grade(problem, response.format(problem.answer), template.format(problem.prompt)) == {"score": 1}
 
 
+@pytest.mark.full
 def test_a_task_without_gold_answers_is_kept_and_scored():
     (problem,) = read_problems(source("graph_color?size=1"), DataConfig(), needs_answer=True).problems
     coloring = pickle.loads(problem.gym_entry)[2]["metadata"]["possible_answer"]

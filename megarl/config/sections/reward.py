@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from megarl.config.sections.setting import setting
 
+RewardName = Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge", "reasoning_gym", "code"]
+
 # These settings are about the response or the sum of the terms, so a single term cannot have its own.
 WHOLE_REWARD_KEYS = (
     "terms", "correct_term", "reasoning_markers", "special_tokens", "overlong_buffer", "overlong_penalty", "truncated",
@@ -29,13 +31,14 @@ class RewardPart:
 class RewardConfig:
     """These settings choose how a response is scored. See [Rewards](rewards.md) and [Reward files](reward-files.md)."""
 
-    name: Literal["math", "math_lenient", "rise", "choice", "exact_match", "f1", "judge", "reasoning_gym"] = setting(
+    name: RewardName = setting(
         "math",
         "Score responses with this built-in reward, unless `reward.path` or `reward.terms` is set. `math` gives 1 for "
-        "an equal mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` gives "
-        "1 for a right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, "
+        "an equal mathematical answer, and `math_lenient` also finds an answer that is not marked as one. `rise` "
+        "gives 1 for a right boxed answer, -0.5 for a wrong one and -1 for none. `choice` grades multiple choice, "
         "`exact_match` and `f1` compare words, and `judge` asks another model. `reasoning_gym` asks the scorer of a "
-        "reasoning-gym task, as `math` also does for such a task's problems.",
+        "reasoning-gym task, as `math` also does for such a task's problems. `code` gives 1 for a program that passes "
+        "the problem's tests, and is described in [Code rewards](code-rewards.md).",
     )
     path: str | None = setting(
         None,
@@ -141,6 +144,22 @@ class RewardConfig:
     judge_per_second: float = setting(
         50.0, "Send the judge at most this many requests per second from the whole run.", above=0
     )
+    code_seconds: float = setting(
+        4.0,
+        "Fail a program of `reward.name=code` that takes more than this many seconds on one test. All its tests "
+        "together have `reward.timeout_seconds`.",
+        above=0,
+    )
+    code_memory_mb: int = setting(
+        1024, "Limit each process of a `code` program to this many MiB of address space.", at_least=64
+    )
+    code_output_mb: int = setting(
+        16, "Limit what a `code` program prints, and each file that it writes, to this many MiB.", at_least=1
+    )
+    code_disk_mb: int = setting(
+        64, "Limit the files of a `code` program to this many MiB in all. They are kept in memory.", at_least=1
+    )
+    code_processes: int = setting(8, "Limit a `code` program to this many processes and threads at once.", at_least=1)
 
     @property
     def parts(self) -> list[RewardPart]:
@@ -175,4 +194,4 @@ class RewardConfig:
     @property
     def needs_answers(self) -> bool:
         """Whether a problem without a gold answer cannot be scored."""
-        return bool(self.built_in_names)
+        return bool(self.built_in_names - {"code"})

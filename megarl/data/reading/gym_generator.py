@@ -54,9 +54,8 @@ def _option(key: str, text: str, kinds: dict[str, Any]) -> Any:
     """Convert an option to the type that the task declares for it. A list is written as in YAML."""
     if key not in kinds:
         raise UserError(f"the task has no option {key}. Did you mean {nearest(key, kinds)}? It has {', '.join(kinds)}.")
-    adapter = TypeAdapter(
-        tuple[str, ...] if kinds[key] == tuple[str] else kinds[key]
-    )  # Declared so, but of any length.
+    # A task that declares `tuple[str]` means one of any length.
+    adapter = TypeAdapter(tuple[str, ...] if kinds[key] == tuple[str] else kinds[key])
     with contextlib.suppress(ValidationError):
         return adapter.validate_python(text)
     try:
