@@ -154,7 +154,7 @@ def _check_data_and_reward(config: Config) -> None:
         for source in sources:
             read_problems(source, config.data, needs_answers, _EARLY_PROBLEMS)
     for part in config.reward.parts:
-        if part.config.path:
+        if part.config.path or part.config.name == "code":
             asyncio.run(check_reward(part.config, f"{part.key}.path"))
     environment_spec(config).check_setup()
 

@@ -10,11 +10,13 @@ from typing import Any
 from megarl.config.rules import plugin_references
 from megarl.config.schema import Config
 from megarl.config.sections.reward import RewardPart
+from megarl.core.errors import UserError
 from megarl.core.records import Notice, Problem, prompt_text
 from megarl.data.leaks import find_leaked_solutions, find_train_overlap, shared_instructions
 from megarl.data.prompts import PromptSet
 from megarl.envs.preview import Preview, Prompted
 from megarl.rewards.built_in import MATH_REWARDS, gold_response
+from megarl.rewards.code.grading import check_tests
 from megarl.rewards.gold import is_ambiguous
 from megarl.rewards.scorer import Scorer, open_scorer
 
@@ -60,7 +62,9 @@ async def check_sample(config: Config, previews: list[Preview], scorer: Scorer) 
         )
     answered = [preview for preview in previews if preview.problem.answer is not None]
     for part in _built_in_parts(config):
-        if config.reward.terms:  # The other terms may cost money, or reject a response that is only an answer.
+        if part.config.name == "code":
+            warnings += _check_tests(part, problems)
+        elif config.reward.terms:  # The other terms may cost money, or reject a response that is only an answer.
             async with open_scorer(replace(part.config, workers=1)) as own_scorer:
                 warnings += await _grade_own_answers(part, answered, own_scorer)
         else:
@@ -135,6 +139,22 @@ async def _grade_own_answers(part: RewardPart, previews: list[Preview], scorer: 
     return warnings
 
 
+def _check_tests(part: RewardPart, problems: list[Problem]) -> list[str]:
+    """Warn of rows whose tests cannot be run, and raise UserError if that is all of them."""
+    faults = []
+    for problem in problems:
+        try:
+            check_tests(problem)
+        except ValueError as error:
+            faults.append(f"{_name(problem)}: {error}")
+    if not faults:
+        return []
+    text = f"{part.key}.name=code cannot score {len(faults)} of {len(problems)} sampled rows, such as {faults[0]}"
+    if len(faults) == len(problems):
+        raise UserError(text)
+    return [text]
+
+
 def _built_in_parts(config: Config) -> list[RewardPart]:
     """Return the built-in rewards that score the rows. A judge is left out: it costs money, and has its own check."""
     if _has_own_environment(config):
@@ -150,6 +170,8 @@ def _unused(config: Config, file: str, fields: list[str]) -> Notice:
     names = ", ".join(fields)
     if config.reward.has_files or _has_own_environment(config):
         return Notice(f"{file}: these fields are not in the prompt, and reach your code in extra_info: {names}")
+    if "code" in config.reward.built_in_names:  # Its tests are among them, and must stay out of the prompt.
+        return Notice(f"{file}: these fields are not in the prompt: {names}")
     advice = "If the model needs one, put its name in braces in data.template"  # No example: it could be an answer.
     return Notice(f"{file}: these fields are unused: {names}. {advice}", warning=True)
 

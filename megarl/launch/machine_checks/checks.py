@@ -44,6 +44,8 @@ CHECKS = (
     Check("locked memory", resources.locked_memory, lambda n: n.gpu and n.config.cluster.nodes > 1),
     Check("open files", resources.open_files, lambda n: n.sglang),
     Check("processes", resources.processes, lambda n: n.gpu),
+    # A run checks the sandbox as it loads the reward, which no setting can turn into a warning.
+    Check("code sandbox", software.code_sandbox, lambda n: False),
     # Only `megarl doctor` shows this. In a run, the launcher itself refuses a head on a loopback address.
     Check("host name", resources.host_name, lambda n: False),
 )

@@ -20,6 +20,8 @@ from megarl.launch.devices import (
     torch_cuda_version,
 )
 from megarl.launch.machine_checks.findings import Finding, RunNeeds, fatal
+from megarl.rewards.code.grading import SANDBOX_FIX, check_sandbox
+from megarl.rewards.code.sandbox import SandboxUnavailable
 
 _PINNED_CUDA = 13  # What the pinned SGLang's kernels are built for.
 
@@ -128,6 +130,15 @@ def te_extension(needs: RunNeeds) -> Finding:
         "Transformer Engine is installed without its torch extension, so Megatron fails as it imports it",
         "Run `make install-te`, or uninstall transformer-engine.",
     )
+
+
+def code_sandbox(needs: RunNeeds) -> Finding:
+    """Check that a program runs in bubblewrap, within its limits."""
+    try:
+        check_sandbox()
+    except SandboxUnavailable as error:
+        return fatal(f"reward.name=code has no sandbox here: {error}", SANDBOX_FIX)
+    return Finding("bubblewrap works")
 
 
 def _cuda_major() -> int:
