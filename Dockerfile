@@ -7,7 +7,7 @@ FROM ${BASE}
 
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        ca-certificates g++ git ibverbs-providers libnuma1 make python3-dev python3-venv \
+        bubblewrap ca-certificates g++ git ibverbs-providers libnuma1 make python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/megarl
@@ -17,7 +17,7 @@ ENV UV_NO_CACHE=1
 COPY pyproject.toml requirements.txt LICENSE ./
 COPY tools/install.sh tools/install_te.sh tools/
 COPY megarl/core/version.py megarl/core/
-RUN touch README.md && tools/install.sh sglang,fla,quantize,trackers
+RUN touch README.md && tools/install.sh sglang,fla,quantize,trackers,reasoning-gym
 ARG MAX_JOBS=16
 RUN tools/install_te.sh .venv
 

@@ -14,10 +14,10 @@ from megarl.config.rules import plugin_references
 from megarl.config.schema import Config, ParallelConfig
 from megarl.config.tasks import has_held_out, task_configs, task_specs
 from megarl.core.errors import UserError, nearest
-from megarl.core.files import fingerprint, user_path
+from megarl.core.files import user_path
 from megarl.core.plugins import check_location, load_plugin, split_reference
 from megarl.data.problems import read_problems
-from megarl.data.reading.readers import data_sources
+from megarl.data.reading.readers import data_sources, sources_fingerprint
 from megarl.envs.registry import environment_spec
 from megarl.launch.devices import describe_machine, fixed_threads
 from megarl.launch.frozen_models import open_frozen_models
@@ -161,7 +161,7 @@ def _check_task(config: Config) -> None:
         for source in sources:
             read_problems(source, config.data, needs_answers, _EARLY_PROBLEMS)
     for part in config.reward.parts:
-        if part.config.path:
+        if part.config.path or part.config.name == "code":
             asyncio.run(check_reward(part.config, f"{part.key}.path"))
     environment_spec(config).check_setup()
 
@@ -169,9 +169,7 @@ def _check_task(config: Config) -> None:
 def _data_fingerprint(config: Config) -> dict[str, str]:
     """Return the fingerprint of each task's training data, under its config key."""
     given = {spec.key("data.train"): spec.config.data.train for spec in task_specs(config) if spec.weight}
-    return {
-        key: fingerprint(f for source in data_sources(key, own) for f in source.files) for key, own in given.items()
-    }
+    return {key: sources_fingerprint(data_sources(key, value)) for key, value in given.items()}
 
 
 def _check_best_metric(config: Config) -> None:
