@@ -11,14 +11,14 @@ from megarl.tracking.run_folder import RunFolder
 def report(
     runs: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN_DIR...", help="The runs' folders. Several runs are compared on the same charts."),
+        typer.Argument(metavar="RUN_DIR...", help="The runs' folders. Several runs' charts and configs are compared."),
     ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="The file to write. Default: report.html in the first RUN_DIR."),
     ] = None,
 ) -> None:
-    """Write an HTML report with a run's charts, warnings and samples.
+    """Write an HTML report with a chart of every metric, warnings and samples.
 
     The report is a single file that works offline. The run may still be training.
     """

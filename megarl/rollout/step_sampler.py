@@ -20,6 +20,7 @@ from megarl.rollout.group_metadata import build_index
 from megarl.rollout.metrics import Outcome, evaluation_metrics, most_common_failure, training_metrics
 from megarl.rollout.mixture import TaskMixture
 from megarl.rollout.partial_rollouts import PartialRollouts
+from megarl.rollout.sample_choice import choose_samples
 from megarl.rollout.saving import save_rollout
 from megarl.rollout.sources.interface import Evaluation
 from megarl.rollout.summaries import GroupSummary
@@ -138,11 +139,11 @@ class StepSampler:
         return metrics
 
     async def _save(self, step: int, sampled: list[GroupSummary], trained: list[GroupSummary]) -> None:
-        """Write the first group of each kind to samples/ and, with `run.save_rollouts`, the trained to rollouts/."""
+        """Write a few of the groups to samples/ and, with `run.save_rollouts`, the trained to rollouts/."""
         folder, run = self._job.folder, self._job.config.run
-        firsts = {summary.outcomes[0].kind: summary.stored for summary in reversed(sampled) if summary.outcomes}
+        chosen = [summary.stored for summary in choose_samples(sampled, step)]
         try:
-            write_samples(folder.samples / folder.rollout(step).name, await asyncio.gather(*reversed(firsts.values())))
+            write_samples(folder.samples / folder.rollout(step).name, await asyncio.gather(*chosen))
             if run.save_rollouts:
                 await save_rollout(folder.rollout(step, run.rollout_format), trained, step - 1, self._workers)
         except OSError as error:  # A worker's arrives inside one of Ray's errors.

@@ -30,6 +30,7 @@ _EVERY_STEP = "It is logged at every step."
 _NOT_IN_REPLAY = "It is logged at every step, except in a replay."
 _IF_TRAINED = "It is logged at every step that trains on at least one row."
 _IF_IT_HAPPENS = "The built-in rewards log it only at steps where it is above 0."
+_IF_ABOVE_ZERO = "It is logged only at steps where it is above 0."
 _STALE = "It is logged at every step when `rollout.max_staleness` is above 0."
 _CORRECTION = "It is logged at every step that trains on a row while `algorithm.correction` is in effect."
 _ACPO_BIN = "ACPO logs it at every step in which the bin has a token."
@@ -346,7 +347,7 @@ _METHODS = {
         "This is the number of the step's updates that needed an extra forward pass, because rows that share ACPO's "
         "statistics fell into different micro-batches. Raising `train.max_tokens` can avoid such passes.",
         _COUNT,
-        "It is logged only at steps where it is above 0.",
+        _IF_ABOVE_ZERO,
     ),
     "train/lopti_low_prob_ratio": Metric(
         "This is the fraction of response tokens whose old probability is below the absolute value of "
@@ -614,3 +615,10 @@ METRIC_SECTIONS: dict[str, dict[str, Metric]] = {
     "Evaluation": _HELD_OUT,
 }
 METRICS = {name: " ".join(metric) for section in METRIC_SECTIONS.values() for name, metric in section.items()}
+# A step that lacks one of these had a value of 0.
+OMITTED_IF_ZERO = {
+    name
+    for section in METRIC_SECTIONS.values()
+    for name, metric in section.items()
+    if metric.when in (_IF_IT_HAPPENS, _IF_ABOVE_ZERO)
+}

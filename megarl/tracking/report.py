@@ -1,19 +1,20 @@
 """Writing the HTML report about one or more runs. The page is a single file that needs no network."""
 
-import json
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.colors import to_hex
 
 from megarl.core.errors import UserError, missing_path
 from megarl.core.files import atomic_write, explain_write_error
 from megarl.core.records import Metrics
-from megarl.tracking.charts import SECTIONS, draw
+from megarl.tracking.config_differences import config_differences, flat_config
+from megarl.tracking.figures import draw_sections, run_colour
 from megarl.tracking.metrics import format_reward
+from megarl.tracking.plots import SIZE
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.samples import read_samples
 from megarl.tracking.symptoms import symptoms
@@ -35,41 +36,33 @@ def write_report(folders: list[RunFolder], path: Path | None = None) -> Path:
     runs = [_describe(folder, number) for number, folder in enumerate(folders)]
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder.path)} for run, folder in zip(runs, folders, strict=True)]
-    runs = [_as_unicode(run) for run in runs]
-    sections, notes = _draw_sections([run["lines"] for run in runs])
-    samples = [sample | {"run": run["name"]} for run in runs for sample in run["samples"]]
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    page = _render(runs)
     path = path or folders[0].path / "report.html"
     try:
         with atomic_write(path) as file:
-            page = templates.get_template("report.html")
-            file.write(page.render(runs=runs, sections=sections, samples=samples, notes=notes))
+            file.write(page)
     except OSError as error:
         raise UserError(explain_write_error(path, error)) from error
     return path
 
 
-def _draw_sections(runs: list[list[Metrics]]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """Return the charts' SVG by section and title, and a note for each chart that cannot be drawn."""
-    sections: dict[str, dict[str, str]] = {title: {} for title in SECTIONS}
-    notes = []
-    for title, charts in SECTIONS.items():
-        for chart in charts:
-            try:
-                if svg := draw(chart, runs):
-                    sections[title][chart.title] = svg
-            except Exception as error:  # matplotlib raises several kinds for values near the largest float.
-                notes.append(f'The chart "{chart.title}" cannot be drawn: {error}')
-    return sections, notes
-
-
-def _as_unicode(run: dict[str, Any]) -> dict[str, Any]:
-    """Replace the lone surrogates in a run's text. JSON and file names can hold them, but a UTF-8 page cannot."""
-    text, count = _LONE_SURROGATE.subn("\ufffd", json.dumps(run, ensure_ascii=False))
-    clean: dict[str, Any] = json.loads(text)
-    if count:
-        clean["notes"].append("Some text is not valid Unicode. Each lone surrogate is shown as \ufffd.")
-    return clean
+def _render(runs: list[dict[str, Any]]) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    configured = [run for run in runs if run["flat_config"] is not None]
+    render = partial(
+        templates.get_template("report.html").render,
+        runs=runs,
+        configured=configured,
+        differences=config_differences([run["flat_config"] for run in configured]),
+        sections=draw_sections([(run["name"], run["lines"]) for run in runs]),
+        samples=[{"name": run["name"], "groups": run["samples"]} for run in runs if run["samples"]],
+        size=SIZE,
+    )
+    page = render()
+    # JSON and file names can hold lone surrogates, but a UTF-8 page cannot.
+    return _LONE_SURROGATE.sub("\ufffd", render(has_surrogates=True)) if _LONE_SURROGATE.search(page) else page
 
 
 def _describe(folder: RunFolder, number: int) -> dict[str, Any]:
@@ -80,7 +73,8 @@ def _describe(folder: RunFolder, number: int) -> dict[str, Any]:
         raise UserError(f"RUN_DIR: {folder.path} has no metrics.jsonl. Give the run.dir of a run that has started.")
     folder.check_version("RUN_DIR")
     notes: list[str] = []
-    lines, config = _read_metrics(folder, notes), _read_config(folder, notes)
+    lines = _read_metrics(folder, notes)
+    config, flat = _read_config(folder, notes)
     samples, damaged = read_samples(folder.samples)
     if damaged:
         notes.append(f"Samples that cannot be read are left out, from {_listed(damaged)}.")
@@ -90,12 +84,13 @@ def _describe(folder: RunFolder, number: int) -> dict[str, Any]:
             warnings[name] = warnings.get(name, [line["step"]])[0], line["step"], text
     return {
         "name": folder.path.resolve().name,
-        "colour": to_hex(f"C{number}"),
+        "colour": run_colour(number),
         "lines": lines,
-        "figures": _figures(lines) | {"State": "finished" if folder.hf.exists() else "running or stopped"},
+        "headlines": _headlines(lines) | {"State": "finished" if folder.hf.exists() else "running or stopped"},
         "warnings": list(warnings.values()),
         "notes": notes,
         "config": config,
+        "flat_config": flat,
         "samples": samples,
     }
 
@@ -113,10 +108,14 @@ def _read_metrics(folder: RunFolder, notes: list[str]) -> list[Metrics]:
     return lines
 
 
-def _read_config(folder: RunFolder, notes: list[str]) -> str:
+def _read_config(folder: RunFolder, notes: list[str]) -> tuple[str, dict[str, str] | None]:
+    """Return the text of config.yaml, and its values by dotted key if it can be parsed."""
     if not (text := folder.config_text()):
         notes.append("config.yaml is missing, empty or unreadable.")
-    return text
+        return text, None
+    if (flat := flat_config(text)) is None:
+        notes.append("config.yaml is not a YAML mapping, so it cannot be compared with another.")
+    return text, flat
 
 
 def _listed(items: list[str] | list[int]) -> str:
@@ -124,7 +123,7 @@ def _listed(items: list[str] | list[int]) -> str:
     return ", ".join(map(str, items[:_MAX_LISTED])) + more
 
 
-def _figures(lines: list[Metrics]) -> dict[str, str]:
+def _headlines(lines: list[Metrics]) -> dict[str, str]:
     """Return the headline figures at the top of a run's card, by title."""
     figures = {"Steps": f"{lines[-1]['step'] if lines else 0}"}
     for name, (title, as_text) in _HEADLINES.items():

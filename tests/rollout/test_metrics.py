@@ -8,7 +8,7 @@ import pytest
 from megarl import Score
 from megarl.core.records import StepDone
 from megarl.rollout.metrics import Outcome, evaluation_metrics, most_common_failure, training_metrics
-from megarl.tracking.charts import SECTIONS, draw
+from megarl.tracking.charts import arrange
 from megarl.tracking.terminal import Terminal
 
 
@@ -30,8 +30,8 @@ def test_sources_with_slashes_keep_metrics_of_their_own():
     rewards = {"gsm8k/test": 1.0, "math/test": 0.0, "math": 0.5, "math/accuracy": 0.25}
     metrics = evaluation_metrics([Outcome.of(Score(r, r == 1), [], source=name) for name, r in rewards.items()])
     assert {name: metrics[f"eval/source/{name}/reward"] for name in rewards} == rewards
-    chart = draw(SECTIONS["Learning"][1], [[{"step": 1, **metrics}]])
-    assert all(f"eval/source/{name}/accuracy" in chart for name in rewards) and "/reward" not in chart
+    accuracy, _ = arrange(metrics)["Tasks and sources"]
+    assert accuracy.members == {f"eval/source/{name}/accuracy": name for name in rewards}
 
 
 def test_the_most_common_failure_is_never_empty():

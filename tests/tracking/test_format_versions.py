@@ -31,7 +31,7 @@ def test_the_report_refuses_samples_of_a_newer_format(folder):
     samples.write_samples(path, [Group([Episode([], Score(1.0), "a response")], Problem("q", "7", ""))])
     assert "a response" in write_report([folder]).read_text()
     path.write_text(json.dumps({"format_version": samples.FORMAT_VERSION + 1, "another": "layout"}) + "\n")
-    with pytest.raises(UserError, match=r"step-000001\.jsonl has format version 2.*Upgrade megarl"):
+    with pytest.raises(UserError, match=r"step-000001\.jsonl has format version 3.*Upgrade megarl"):
         write_report([folder])
 
 

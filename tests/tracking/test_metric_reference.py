@@ -1,7 +1,6 @@
 """Every entry of the metric reference can be read alone."""
 
 import re
-from fnmatch import fnmatch
 
 import pytest
 
@@ -50,9 +49,6 @@ def test_the_settings_and_metrics_that_entries_name_exist():
     assert "rollout.max_staleness" in quoted and quoted - SETTINGS.keys() - METRICS.keys() == set()
 
 
-def test_every_metric_that_the_report_charts_is_documented():
-    def is_documented(pattern):
-        return any(fnmatch(name, pattern) for name in METRICS)
-
-    patterns = [pattern for charts in SECTIONS.values() for chart in charts for pattern in chart.metrics]
-    assert [pattern for pattern in patterns if not is_documented(pattern)] == []
+def test_every_metric_that_a_chart_of_the_report_names_is_documented():
+    names = {name for section in SECTIONS for chart in section.charts for name in chart.metrics}
+    assert "reward/mean" in names and names - METRICS.keys() == set()
