@@ -2,16 +2,18 @@
 
 import inspect
 import json
-import re
 from pathlib import Path
 
-from megarl.config.aliases import ACPO_SWITCH, ALIASES, COUNTERPARTS
+from megarl.config.aliases import ACPO_SWITCH, ALIASES
 from megarl.config.methods import ADVANTAGES, METHODS, OBJECTIVES
 from megarl.config.values import SECTIONS, SETTINGS, describe
+from megarl.config.verl.keys import ACTOR, MEGATRON, MODEL, OPTIM, OTHER_NAMES, ROLLOUT, TOPICS, TRANSFORMER
+from megarl.config.verl.other_keys import HARMLESS, UNSUPPORTED
 from megarl.tracking.metric_reference import METRIC_SECTIONS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
+_VERL_SECTIONS = ("", "data.", MODEL, ACTOR, OPTIM, MEGATRON, TRANSFORMER, ROLLOUT, "algorithm.", "critic.", "trainer.")
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -66,12 +68,36 @@ def metrics() -> str:
 
 
 def verl_keys() -> str:
-    """Return the table of verl's keys and their equivalents."""
-    accepted = {ACPO_SWITCH: "algorithm.objective", **ALIASES}
-    rows = [[f"`{key}`", f"`{ours}`", "Accepted"] for key, ours in accepted.items()]
-    for key, ours in COUNTERPARTS.items():
-        rows.append([f"`{key}`", re.sub(r"[a-z]+\.[a-z_=]+", r"`\g<0>`", ours), "Refused"])
-    return table(["verl", "megarl", "As an override"], rows)
+    """Return the tables of the keys that `megarl from-verl` knows, and of those that `megarl train` takes too."""
+    text = ""
+    for topic, keys in TOPICS.items():
+        rows = [[_verl_key(key), _verl_default(entry.default), entry.becomes] for key, entry in keys.items()]
+        text += f"\n### {topic}\n" + table(["Key", "Default", "In megarl"], rows)
+    names = [[_verl_key(other), _verl_key(name)] for other, name in OTHER_NAMES.items()]
+    text += "\n### Other names\n" + table(["Key", "Is read as"], names)
+    lacking: dict[str, list[str]] = {}
+    for key, feature in UNSUPPORTED.items():
+        off = " or ".join(map(_verl_default, feature.off))
+        lacking.setdefault(feature.reason, []).append(_verl_key(key) + (off and f" ({off})"))
+    text += "\n### Refused when in use\n\nEach key is accepted at `null`, and at the value in parentheses.\n"
+    text += table(["Keys", "Reason"], [[", ".join(keys), reason] for reason, keys in lacking.items()])
+    below: dict[str, list[str]] = {}
+    for key in HARMLESS:
+        section = max((start for start in _VERL_SECTIONS if key.startswith(start)), key=len)
+        below.setdefault(section, []).append(f"`{key.removeprefix(section)}`")
+    rows = [[_verl_key(start) if start else "The top", ", ".join(keys)] for start, keys in below.items()]
+    text += "\n### Kept as comments\n" + table(["Under", "Keys"], rows)
+    accepted = [[_verl_key(key), f"`{ours}`"] for key, ours in {ACPO_SWITCH: "algorithm.objective", **ALIASES}.items()]
+    text += "\n### Also overrides of `megarl train`\n\nThese set one key each, and bring none of verl's defaults.\n"
+    return text + table(["Key", "Sets"], accepted)
+
+
+def _verl_key(key: str) -> str:
+    return f"`{key.replace('actor_rollout_ref.', '…')}`"
+
+
+def _verl_default(value: object) -> str:
+    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 def pages() -> dict[Path, str]:

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from megarl import UserError, load_config
-from megarl.config.aliases import ALIASES, COUNTERPARTS
+from megarl.config.aliases import ALIASES
 from megarl.config.load import load_reward_config
 from megarl.config.show import to_yaml
 from megarl.config.values import SETTINGS
@@ -226,12 +226,11 @@ def test_the_papers_own_keys_work_as_overrides(conf):
 
 
 def test_other_keys_of_verl_name_ours(conf):
-    with pytest.raises(UserError, match=r"verl's key\. Use rollout\.samples"):
+    with pytest.raises(UserError, match=r"verl's key\. Use rollout\.samples\. `megarl from-verl`"):
         load_config(conf, ["actor_rollout_ref.rollout.n=4"])
-    with pytest.raises(UserError, match="has no counterpart"):
+    with pytest.raises(UserError, match=r"has no counterpart.*`megarl from-verl`"):
         load_config(conf, ["actor_rollout_ref.actor.fsdp_config.param_offload=true"])
-    named = re.findall(r"[a-z]+\.[a-z_]+", " ".join([*ALIASES.values(), *COUNTERPARTS.values()]))
-    assert set(named) <= SETTINGS.keys() and not SETTINGS.keys() & {*ALIASES, *COUNTERPARTS}
+    assert set(ALIASES.values()) <= SETTINGS.keys() and not SETTINGS.keys() & ALIASES.keys()
 
 
 @pytest.mark.parametrize(
