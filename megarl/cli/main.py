@@ -15,6 +15,7 @@ from megarl.cli.convert import convert
 from megarl.cli.data import data
 from megarl.cli.doctor import doctor
 from megarl.cli.evaluate import evaluate
+from megarl.cli.from_verl import KEEP_UNKNOWN_OPTIONS, from_verl
 from megarl.cli.grade import grade
 from megarl.cli.node import node
 from megarl.cli.plan import plan
@@ -31,6 +32,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 for command in (report, recipes, plan, convert, quantize, grade, doctor, node):
     app.command()(command)
+app.command(context_settings=KEEP_UNKNOWN_OPTIONS)(from_verl)
 app.add_typer(data, name="data")
 
 
