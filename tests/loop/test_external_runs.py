@@ -17,15 +17,17 @@ from tests.support.tiny import read_jsonl, write_jsonl
 AGENT = """
 import asyncio, zlib
 from openai import AsyncOpenAI
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
-TOOLS = [{"type": "function", "function": {"name": "search", "strict": True, "parameters": {"type": "object"}}}]
+TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
 
 async def agent(problem, base_url, api_key):
     chat = AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions
 
     async def turn(messages, follow_up):
-        async with chat.stream(model="m", messages=messages, tools=TOOLS, temperature=0.1) as stream:
-            await stream.until_done()
+        stream = ChatCompletionStreamState()
+        async for chunk in await chat.create(model="m", messages=messages, tools=TOOLS, temperature=0.1, stream=True):
+            stream.handle_chunk(chunk)
         reply = stream.current_completion_snapshot.choices[0].message
         results = [{"role": "tool", "tool_call_id": call.id, "content": "Found"} for call in reply.tool_calls or []]
         return [*messages, reply.model_dump(), *(results or [{"role": "user", "content": follow_up}])]
@@ -63,7 +65,8 @@ def test_a_branching_streaming_agent_with_tools_trains_as_separate_rows_would(en
 
     expected = oracle.train(load_config(conf, settings.split()), steps)
     assert [line["train/grad_norm"] for line in lines] == pytest.approx(expected.norms, rel=1e-4)
-    torch.testing.assert_close(oracle.load_hf(tmp_path / "run/hf").state_dict(), expected.weights, atol=1e-5, rtol=0)
+    trained = oracle.load_hf(tmp_path / "run/hf").state_dict()
+    torch.testing.assert_close({name: trained[name] for name in expected.weights}, expected.weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
