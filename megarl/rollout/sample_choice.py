@@ -10,7 +10,7 @@ _MAX_GROUPS = 16  # The coordinator fetches each group whole, so a step with ver
 
 
 def choose_samples(sampled: Sequence[GroupSummary], step: int) -> list[GroupSummary]:
-    """Return a group of each kind and of each source, and more primary ones up to a few, in their order in `sampled`.
+    """Return a group of each kind, task and source, and more primary ones up to a few, in their order in `sampled`.
 
     Groups whose rewards differ are preferred, since they show what the step teaches. The choice among equals follows
     from `step` alone, so that a source that one step leaves out gets its turn in another.
@@ -19,9 +19,10 @@ def choose_samples(sampled: Sequence[GroupSummary], step: int) -> list[GroupSumm
     ranked = sorted(shuffled, key=lambda n: (not sampled[n].is_informative, not _rewards_differ(sampled[n])))
     primary = [n for n in ranked if not sampled[n].outcomes[0].kind]
     by_kind = {sampled[n].outcomes[0].kind: n for n in reversed(ranked)}
-    by_source: dict[str, int] = {}
+    by_source: dict[tuple[str, str], int] = {}
     for n in primary:
-        by_source.setdefault(sampled[n].outcomes[0].source, n)
+        outcome = sampled[n].outcomes[0]
+        by_source.setdefault((outcome.task, outcome.source), n)  # Two tasks' files may have the same name.
     others = [n for n in primary if n not in by_source.values()][: max(_PROMPTS - len(by_source), 0)]
     chosen = list(dict.fromkeys([*by_kind.values(), *by_source.values(), *others]))
     return [sampled[n] for n in sorted(chosen[:_MAX_GROUPS])]

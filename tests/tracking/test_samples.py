@@ -9,8 +9,8 @@ from megarl.rollout.summaries import GroupSummary
 from megarl.tracking.samples import read_samples, write_samples
 
 
-def summary(name, rewards, source="sums", kind=""):
-    outcomes = [Outcome(Score(reward), [1], 0, source, kind) for reward in rewards]
+def summary(name, rewards, source="sums", kind="", task=""):
+    outcomes = [Outcome(Score(reward), [1], 0, source, kind, task=task) for reward in rewards]
     return GroupSummary(name, outcomes, {}, Counter())
 
 
@@ -28,6 +28,11 @@ def test_every_kind_and_source_is_covered_even_if_its_rewards_are_equal():
     sampled = [summary(n, [0, 1]) for n in range(9)] + [summary("code", [0, 0], source="code")]
     sampled += [summary("equal", [1, 1], kind="critique"), summary("differs", [0, 1], kind="critique")]
     assert len(chosen(sampled)) == 5 and chosen(sampled)[3:] == ["code", "differs"]
+
+
+def test_tasks_whose_sources_have_the_same_name_are_all_covered():
+    sampled = [summary(n, [0, 1], task="easy") for n in range(9)] + [summary("hard", [0, 0], task="hard")]
+    assert "hard" in chosen(sampled)
 
 
 def test_very_many_sources_take_turns():
