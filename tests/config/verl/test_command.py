@@ -152,5 +152,6 @@ def test_a_translated_config_trains(from_verl, tiny, tmp_path, method):
     megarl("train", tmp_path / "run.yaml")
     lines = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2]  # The ninth problem fills no step, and is dropped.
-    assert all(line["train/grad_norm"] > 0 and line["train/updates"] == 2 for line in lines)
+    assert [line["train/updates"] for line in lines] == [2, 4]  # A mini-batch is two of a step's four prompts.
+    assert all(line["train/grad_norm"] > 0 for line in lines)
     assert "eval/accuracy" in lines[-1]

@@ -109,6 +109,7 @@ def test_zero_rl_is_rise_without_critiques():
 
 
 def test_verls_own_example_translates():
+    assert len(QWEN3_8B_MEGATRON.split()) == 42
     found = differences(public_tree(Config()), translated(QWEN3_8B_MEGATRON))
     assert {key: new for key, (_, new) in found.items()} == {
         "model.path": "Qwen/Qwen3-8B",
