@@ -39,6 +39,8 @@ def grade(problem: Problem, answer: str | None) -> Grade:
     name, settings, entry = pickle.loads(problem.gym_entry)
     if answer != entry["answer"] and _could_run_code(name, answer):
         return {"score": 0.0, "unparsed_answer": 1.0}
+    if name == "game_of_life_halting":  # Its scorer compares the truth of two texts, so it accepts any answer.
+        return {"score": float(answer.casefold() == entry["answer"].casefold())}
     dataset = _dataset(name, pickle.dumps(settings))
     try:
         return {"score": float(dataset.score_answer(answer, entry))}

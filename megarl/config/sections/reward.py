@@ -146,7 +146,7 @@ class RewardConfig:
     )
     code_seconds: float = setting(
         4.0,
-        "Fail a program of `reward.name=code` that takes more than this many seconds on one test. All its tests "
+        "Stop a program of `reward.name=code` that takes more than this many seconds on one test. All its tests "
         "together have `reward.timeout_seconds`.",
         above=0,
     )
