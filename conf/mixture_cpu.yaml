@@ -9,11 +9,11 @@ tasks:
     data:
       train: ${megarl.shipped:examples/data/sums_train.jsonl}
       eval: ${megarl.shipped:examples/data/sums_test.jsonl}
-  gcd:
+  chain_sum:
     data:
-      train: reasoning-gym:gcd?size=200&max_value=200
-      eval: reasoning-gym:gcd?size=64&max_value=200
-      template: "The GCD of 12 and 18 is \\boxed{6}\n{prompt} The GCD is"
+      train: reasoning-gym:chain_sum?size=200&min_terms=2&max_terms=2&min_digits=2&max_digits=2
+      eval: reasoning-gym:chain_sum?size=64&min_terms=2&max_terms=2&min_digits=2&max_digits=2
+      template: "12 + 19 = \\boxed{31}\n39 - 22 = \\boxed{17}\n{prompt}"
     reward:
       name: reasoning_gym
 run:

@@ -47,9 +47,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     Raises UserError for an unknown key, a wrong value or settings that contradict each other.
     """
-    config = load_any_config(Path(path), overrides)
-    if not has_held_out(config):  # With held-out data alone, it is a config for `megarl.evaluate`.
-        check_training_data(config)
+    config = load_any_config(Path(path), overrides, needs_data=True)
     config.loaded_method = config.algorithm.name
     return config
 
@@ -66,7 +64,7 @@ def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
     config = _merge(path, [*overrides, "data.train=null"], mistakes := Mistakes())
     config.run.dir = config.run.dir or f"runs/{path.stem}"
-    _raise_with_broken_rules(for_evaluation(config), mistakes)
+    _raise_together(mistakes, broken_rules(for_evaluation(config)))
     return checked_for_evaluation(config)
 
 
@@ -78,12 +76,16 @@ def checked_for_evaluation(config: Config) -> Config:
     return config
 
 
-def load_any_config(path: Path | None, overrides: Sequence[str]) -> Config:
-    """Load and check a config without requiring any data in it."""
+def load_any_config(path: Path | None, overrides: Sequence[str], needs_data: bool = False) -> Config:
+    """Load and check a config, which by default need not name any data."""
     config = _merge(path, overrides, mistakes := Mistakes())
     if path and not config.run.dir:
         config.run.dir = f"runs/{path.stem}"
-    _raise_with_broken_rules(config, mistakes)
+    rules = Mistakes(broken_rules(config))
+    if needs_data and not has_held_out(config) and not config.tasks:  # Held-out data is enough for `megarl.evaluate`.
+        with rules.noting():
+            check_training_data(config)
+    _raise_together(mistakes, rules.messages)
     return config
 
 
@@ -98,18 +100,25 @@ def load_reward_config(overrides: Sequence[str]) -> RewardConfig:
     return config.reward
 
 
-def _raise_with_broken_rules(config: Config, mistakes: Mistakes) -> None:
+def _raise_together(mistakes: Mistakes, broken: list[str]) -> None:
     """Raise any mistakes along with the broken rules. A rule may break only because a mistaken key was left out."""
 
-    def sections(text: str) -> set[str]:
-        return {*re.findall(r"(\w+)\.", text)} & {*SECTIONS, "tasks"}
+    def keys(text: str) -> set[str]:
+        return {*re.findall(r"\b(?=(\w+\.\w+))", text)} & SETTINGS.keys()
 
-    mistaken = sections(" ".join(mistakes.messages))
-    mistakes.messages += (message for message in broken_rules(config) if not sections(message) & mistaken)
+    mistaken = keys(" ".join(mistakes.messages))
+    mistakes.messages += (message for message in broken if not keys(message) & mistaken)
     mistakes.raise_any()
 
 
 def _merge(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> Config:
+    """Return the merged config, and note its mistakes. One that stops the merge is raised, with those before it."""
+    with mistakes.noting():
+        return build_config(_merged_tree(path, overrides, mistakes), mistakes)
+    raise mistakes.error()
+
+
+def _merged_tree(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> dict[str, Any]:
     """Merge the defaults, the method's defaults, the files, the environment and the overrides. Later ones win."""
     overrides = [*(f"{key}={os.environ[name]}" for name, key in _VARIABLES.items() if os.environ.get(name)), *overrides]
     try:
@@ -131,7 +140,7 @@ def _merge(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> C
         raise UserError(
             "A key inside a mapping, such as reward.kwargs, is set to both a list and a mapping."
         ) from error
-    return build_config(cast(dict[str, Any], tree), mistakes)
+    return cast(dict[str, Any], tree)
 
 
 def _read_layers(path: Path, extended_by: tuple[Path, ...], mistakes: Mistakes) -> list[dict[Any, Any]]:

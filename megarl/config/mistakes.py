@@ -1,6 +1,6 @@
 """Collects a config's mistakes, so that one error reports them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from megarl.core.errors import UserError
@@ -9,8 +9,8 @@ from megarl.core.errors import UserError
 class Mistakes:
     """The messages of the mistakes that have been found so far."""
 
-    def __init__(self) -> None:
-        self.messages: list[str] = []
+    def __init__(self, messages: Iterable[str] = ()) -> None:
+        self.messages = list(messages)
 
     @contextmanager
     def noting(self, prefix: str = "") -> Iterator[None]:
@@ -20,10 +20,13 @@ class Mistakes:
         except UserError as error:
             self.messages += (prefix + message for message in getattr(error, "messages", [str(error)]))
 
+    def error(self) -> UserError:
+        """Return one error that has every message."""
+        return _SeveralErrors(list(dict.fromkeys(self.messages)))
+
     def raise_any(self) -> None:
-        """Raise one UserError that has every message, if there is any."""
         if self.messages:
-            raise _SeveralErrors(list(dict.fromkeys(self.messages)))
+            raise self.error()
 
 
 class _SeveralErrors(UserError):

@@ -25,15 +25,19 @@ def plugin_references(config: Config) -> list[tuple[str, str]]:
 
 def check_urls(config: Config) -> None:
     """Refuse a judge without a URL, and any service URL that is malformed."""
+    urls = {f"{part.key}.judge_url": part.config.judge_url for part in config.reward.parts}
+    urls |= {key: attrgetter(key)(config) for key in ("tools.search_url", "tools.reader_url", "tools.summary_url")}
+    mistakes = Mistakes()
     for part in config.reward.parts:
         if "judge" in part.config.built_in_names and not part.config.judge_url:
-            raise UserError(
+            mistakes.messages.append(
                 f"{part.key}.name=judge needs JUDGE_URL or {part.key}.judge_url. Without a judge, use f1 or "
                 "exact_match."
             )
-        _check_url(f"{part.key}.judge_url", part.config.judge_url)
-    for key in ("tools.search_url", "tools.reader_url", "tools.summary_url"):
-        _check_url(key, attrgetter(key)(config))
+    for key, url in urls.items():
+        with mistakes.noting():
+            _check_url(key, url)
+    mistakes.raise_any()
 
 
 def _check_url(key: str, url: str | None) -> None:
@@ -65,9 +69,7 @@ def _check_terms(reward: RewardConfig) -> None:
 
 def check_rules(config: Config) -> None:
     """Raise a UserError that names every rule that the config breaks."""
-    mistakes = Mistakes()
-    mistakes.messages += broken_rules(config)
-    mistakes.raise_any()
+    Mistakes(broken_rules(config)).raise_any()
 
 
 def broken_rules(config: Config) -> list[str]:

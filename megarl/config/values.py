@@ -32,6 +32,8 @@ TASK_SETTINGS = [
     "eval.samples",
     "eval.max_problems",
     "eval.temperature",
+    "eval.top_p",
+    "eval.top_k",
 ]
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
@@ -158,6 +160,8 @@ def _checked(key: str, value: Any) -> Any:
     # An empty list is valid only where it is the default.
     if value == [] == setting.default_factory():  # type: ignore[operator]
         return []
+    if key == "agent.command" and isinstance(value, list) and (odd := [w for w in value if not isinstance(w, str)]):
+        raise UserError(f"agent.command: YAML reads one word as the value {odd[0]!r}. Put that word in quotes.")
     for option in alternatives(setting.type):
         try:
             converted = _convert(value, option)
@@ -200,17 +204,21 @@ def _convert(value: Any, kind: Any) -> Any:
 
 def _checked_terms(terms: dict[Any, Any]) -> dict[str, dict[str, Any]]:
     """Return `reward.terms` with every value checked, and without the terms that are set to null."""
-    checked = {}
-    for name, term in terms.items():
-        if term is None:
-            continue
-        if not re.fullmatch(r"[\w-]+", str(name)):
-            raise UserError(f"reward.terms: a term's name may have only letters, digits, _ and -, not {name!r}.")
-        if not isinstance(term, dict):
-            raise UserError(
-                f"reward.terms.{name} must be a mapping such as {{path: reward.py, weight: 1}}, not {term!r}."
+    checked: dict[str, dict[str, Any]] = {str(name): {} for name, term in terms.items() if term is not None}
+    mistakes = Mistakes()
+    for name, term in ((str(name), term) for name, term in terms.items() if term is not None):
+        if not re.fullmatch(r"[\w-]+", name):
+            mistakes.messages.append(
+                f"reward.terms: a term's name may have only letters, digits, _ and -, not {name!r}."
             )
-        checked[str(name)] = {key: _checked_in_term(f"reward.terms.{name}", key, value) for key, value in term.items()}
+        elif not isinstance(term, dict):
+            example = "{path: reward.py, weight: 1}"
+            mistakes.messages.append(f"reward.terms.{name} must be a mapping such as {example}, not {term!r}.")
+        else:
+            for key, value in term.items():
+                with mistakes.noting():
+                    checked[name][key] = _checked_in_term(f"reward.terms.{name}", key, value)
+    mistakes.raise_any()
     return checked
 
 

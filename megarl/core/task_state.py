@@ -19,6 +19,7 @@ class TaskState:
     cursor: DataCursor = DataCursor()
     weight: float = 1.0
     counted: int = 0  # The prompts that it has been trained on since the tasks' weights last changed.
+    data_id: str = ""  # Identifies a named task's data and their order. It outlasts a pause of the task.
     history: NDArray[np.void] | None = field(default=None, compare=False)  # [problems], of `HISTORY`.
 
 

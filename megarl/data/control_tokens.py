@@ -101,3 +101,9 @@ class ControlTokens:
 def unescape(text: str) -> str:
     """Return the text without the marks that escaping added."""
     return text.replace(_MARK, "")
+
+
+def before_first(strings: Iterable[str], escaped: str) -> str:
+    """Return escaped text up to the first of these strings, which may have marks inside it there."""
+    pattern = "|".join(f"(?:{_MARK})?".join(map(re.escape, string)) for string in strings)
+    return re.split(pattern, escaped, maxsplit=1)[0] if pattern else escaped

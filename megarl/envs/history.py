@@ -17,7 +17,7 @@ from megarl.config.schema import Config
 from megarl.core.prefixes import common_prefix
 from megarl.core.records import Ints, Messages, Row
 from megarl.data.chat_template import QUESTION, added_tokens, reasoning_markers, render_chat
-from megarl.data.control_tokens import ControlTokens, unescape
+from megarl.data.control_tokens import ControlTokens, before_first, unescape
 
 
 class ChatFormat:
@@ -89,7 +89,7 @@ class History:
         last = int(row.output_ids[-1])
         ids = row.output_ids[:-1] if last in stop_ids and last not in self._format.text_stop_ids else row.output_ids
         decoded = self._format.decode(ids)
-        text = decoded[: min((decoded.index(stop) for stop in cut_before if stop in decoded), default=None)]
+        text = before_first(cut_before, decoded)
         while not text.startswith(decoded):  # Where the cut is inside a token, the next turn tokenizes its start.
             decoded = self._format.decode(ids := ids[:-1])
         self._messages.append({"role": "assistant", "content": text})

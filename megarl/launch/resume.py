@@ -125,10 +125,7 @@ def _refuse_changes(job: Job, run: dict[str, Any], path: Path, keeps_data: bool)
     for key, fix in (fixes | data_fixes).items():
         if key in run["inputs"].keys() & job.inputs.keys() and run["inputs"][key] != job.inputs[key]:
             raise UserError(f"{key} has different contents than when {path} was saved. {fix}")
-    shuffles = [
-        spec.key("data.shuffle") for spec in task_specs(job.config) if spec.name in run["state"].get("tasks", ())
-    ]
-    for key in (*_DATA_ORDER, *shuffles) if keeps_data else ():
+    for key in _DATA_ORDER if keeps_data else ():
         if key in changed:
             old, new = changed[key]
             raise UserError(f"{key} was {old} and is {new}, which would reorder the run's data. {_HOW_TO_FIX_DATA}")

@@ -18,6 +18,8 @@ from megarl.planning.lora import plan_lora, why_merged
 from megarl.planning.placement import Placement
 from megarl.tracking.run_folder import RunFolder
 
+_TASK_KEYS = ("weight", "counted", "data_id")
+
 
 @dataclass(frozen=True)
 class OptimizerProgress:
@@ -47,7 +49,7 @@ class RunState:
         state = asdict(replace(self, tasks={}))
         state["ledger"] = state.pop("cursor")
         for name, task in self.tasks.items():  # The histories have files of their own.
-            state["tasks"][name] = {"ledger": asdict(task.cursor), "weight": task.weight, "counted": task.counted}
+            state["tasks"][name] = {"ledger": asdict(task.cursor)} | {key: getattr(task, key) for key in _TASK_KEYS}
         if not self.tasks:
             del state["tasks"]
         return state
@@ -60,7 +62,7 @@ class RunState:
             return DataCursor(stored["issued"], tuple(stored["pending"]), stored.get("problems"))
 
         tasks = {
-            name: TaskState(cursor(task["ledger"]), task["weight"], task["counted"])
+            name: TaskState(cursor(task["ledger"]), **{key: task[key] for key in _TASK_KEYS})
             for name, task in state.get("tasks", {}).items()
         }
         progress = {name: OptimizerProgress(**values) for name, values in state["progress"].items()}

@@ -31,8 +31,9 @@ class TaskMixture:
         self._drawn = dict(self._trained)  # Pending prompts are drawn again.
         self._paused = {name: replace(state, weight=0) for name, state in states.items() if name not in weights}
         self._is_mixed = bool(job.config.tasks)
-        remaining = max((task.remaining / self._shares[name] for name, task in self._training.items()), default=0)
-        self.steps = _last_step(job, remaining)
+        # Counted from where the weights last changed, so that it does not depend on where the run was resumed.
+        needed = [(task.remaining + self._trained[name]) / self._shares[name] for name, task in self._training.items()]
+        self.steps = _last_step(job, max(max(needed, default=0) - sum(self._trained.values()), 0))
 
     @property
     def overlong(self) -> int:

@@ -46,6 +46,12 @@ class TaskData:
         )
         self._epochs = run.epochs or (None if run.steps else 1)
         state = state if self.train else TaskState()
+        self._data_id = f"{job.inputs.get(spec.key('data.train'))} shuffle={config.data.shuffle}" if spec.name else ""
+        if state.data_id not in ("", self._data_id):
+            raise UserError(
+                "data.train or data.shuffle has changed since the task was last trained. Change it back, or give the "
+                "task a new name."
+            )
         multiple = rollout.prompts if config.data.drop_last and self.train else 1
         # In a mixture a task repeats, so that the weights hold until the last task has been through its epochs.
         seed, epochs = (derive_seed(run.seed, spec.name), None) if spec.name else (run.seed, self._epochs)
@@ -54,11 +60,11 @@ class TaskData:
 
     @property
     def remaining(self) -> float:
-        """The number of training prompts left to draw. It is infinite if the data repeats until `run.steps`."""
+        """The number of training prompts left in its epochs: infinite without any, and negative once it repeats."""
         if not (self.spec.name and self._epochs):
             return self._stream.remaining
         cursor = self._stream.cursor
-        return max(self._epochs * len(self.train) - cursor.issued + len(cursor.pending), 0)
+        return self._epochs * len(self.train) - cursor.issued + len(cursor.pending)
 
     @property
     def longest_prompt(self) -> int:
@@ -82,13 +88,16 @@ class TaskData:
         for assignment, correct in played:
             self.curriculum.record(assignment.number, correct)
         cursor = self._stream.mark_trained([each.position for each, _ in played if each.position is not None])
-        return TaskState(cursor, self.spec.weight, history=self.curriculum.history.copy())
+        return TaskState(cursor, self.spec.weight, data_id=self._data_id, history=self.curriculum.history.copy())
 
     def for_evaluation(self, first_index: int = 0) -> list[Assignment]:
         """Return the held-out prompts. Their seeds never change, so two evaluations differ only by the weights."""
         config, sampling = self.spec.config.eval, self._sampling
         if config.temperature is not None:
             sampling = replace(sampling, temperature=config.temperature)
+        if config.top_k is not None:
+            sampling = replace(sampling, top_k=config.top_k or None)
+        sampling = replace(sampling, top_p=config.top_p or sampling.top_p)
         prompts = [
             self._prompt(self.held_out, number, index, config.samples, sampling, self._seed("eval", number))
             for index, number in enumerate(self._evaluated, first_index)

@@ -53,6 +53,7 @@ def test_a_saved_config_loads_the_same_and_shows_what_changed(conf, tmp_path):
         ("tasks={a/b: {}}", "A task's name takes only letters"),
         ("tasks=[a, b]", "tasks must be a mapping"),
         ("data.train=x.jsonl", "data.train would not be used"),
+        ("agent.command=[a, 010]", "agent.command: YAML reads one word as the value 8"),
         ("algorithm.name=sft", "sft takes no tasks"),
         ("tasks.sums.curriculum.skip=[solved]", "tasks.sums: A curriculum does not draw every problem"),
     ],
@@ -78,3 +79,19 @@ def test_all_mistakes_are_reported_together_but_not_what_follows_from_them(tmp_p
     ]
     assert header == "The config has 6 mistakes:"
     assert all(text in line for text, line in zip(expected, lines, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("rollout.sample=3 rollout.extra_prompts=99", ["rollout.sample.", "rollout.extra_prompts", "data.train is"]),
+        ("data.trian=d optim.lr=${nope}", ["data.trian", "'nope' not found"]),
+        ("data.train=d reward.terms={a:3,b:4}", ["reward.terms", "reward.terms"]),
+        ("data.train=d tools.search_url=a tools.reader_url=b", ["tools.search_url", "tools.reader_url"]),
+    ],
+)
+def test_one_mistake_hides_no_other(overrides, expected, tmp_path):
+    (tmp_path / "conf.yaml").write_text("model: {path: m}")
+    with pytest.raises(UserError) as refusal:
+        load_config(tmp_path / "conf.yaml", overrides.split())
+    assert all(text in line for text, line in zip(expected, str(refusal.value).splitlines()[1:], strict=True))

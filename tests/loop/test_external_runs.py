@@ -5,13 +5,13 @@ import signal
 
 import openai
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 from megarl import load_config
 from tests.support import oracle
 from tests.support.agents import write_calling_model
 from tests.support.commands import Command, megarl, write_live_config
+from tests.support.equality import assert_matches_oracle
 from tests.support.tiny import read_jsonl, write_jsonl
 
 AGENT = """
@@ -63,10 +63,7 @@ def test_a_branching_streaming_agent_with_tools_trains_as_separate_rows_would(en
     assert sum(any(continues(row, earlier) for earlier in steps[0]) for row in steps[0]) == 4 * 6
     assert any("tool\nFound" in AutoTokenizer.from_pretrained(model).decode(row["prompt_ids"]) for row in steps[0])
 
-    expected = oracle.train(load_config(conf, settings.split()), steps)
-    assert [line["train/grad_norm"] for line in lines] == pytest.approx(expected.norms, rel=1e-4)
-    trained = oracle.load_hf(tmp_path / "run/hf").state_dict()
-    torch.testing.assert_close({name: trained[name] for name in expected.weights}, expected.weights, atol=1e-5, rtol=0)
+    assert_matches_oracle(load_config(conf, settings.split()), steps)
 
 
 @pytest.mark.parametrize(

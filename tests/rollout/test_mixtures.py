@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 
-from megarl import RunError, load_config
+from megarl import RunError, UserError, load_config
 from megarl.launch.preflight import prepare_evaluation
 from megarl.rollout.mixture import TaskMixture, next_task
 from tests.support.commands import write_live_config
@@ -72,6 +72,20 @@ def test_new_weights_hold_from_the_step_of_the_change_and_a_paused_task_keeps_it
     assert Counter(each.task_name for each in step) == {"sums": 2, "other": 2}
     _, paused = train(mixture("tasks.other.weight=0", states=states), 4)
     assert {each.position for each in mixture(states=paused).draw(4, 1)} == {10, 34, 35, 36}
+
+
+def test_a_paused_task_cannot_return_in_another_order(mixture):
+    _, states = train(mixture(), 4)
+    _, paused = train(mixture("tasks.other=null", states=states), 4)
+    with pytest.raises(UserError, match=r"tasks\.other: data\.train or data\.shuffle has changed"):
+        mixture("tasks.other.data.shuffle=false", states=paused)
+
+
+def test_the_last_step_of_an_epoch_does_not_depend_on_where_the_run_resumes(mixture):
+    settings = "run.steps=null", "tasks.sums.weight=9", "rollout.prompts=3"
+    tasks = mixture(*settings)
+    for step in range(1, 6):
+        assert step + mixture(*settings, states=train(tasks, 3)[1]).steps == tasks.steps == 14
 
 
 def test_an_epoch_keeps_the_weights_until_every_task_has_been_through_its_problems(mixture):

@@ -25,3 +25,11 @@ def test_max_problems_is_shared_among_the_sources_and_the_banner_is_true(case, f
     _, tasks = open_job(folder, f"data.eval={[f'{n}.jsonl' for n in files.split()]}", f"eval.max_problems={limit}")
     assert [each.prompt.problem.prompt for each in tasks.for_evaluation()] == expected.split()
     assert banner in tasks.notices(steps=1)[0].text
+
+
+def test_an_evaluation_can_sample_in_its_own_way(case):
+    folder = case("end-of-turn")
+    write_jsonl(folder / "a.jsonl", [{"prompt": "a", "answer": "4"}])
+    _, tasks = open_job(folder, "data.eval=a.jsonl", "rollout.top_k=5", "eval.top_k=0", "eval.top_p=0.7")
+    samplings = [each.prompt.sampling for each in (*tasks.draw(1), *tasks.for_evaluation())]
+    assert [(sampling.top_k, sampling.top_p) for sampling in samplings] == [(5, 1), (None, 0.7)]

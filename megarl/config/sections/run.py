@@ -70,6 +70,12 @@ class EvalConfig:
         "`null` evaluates all of them.",
         at_least=1,
     )
+    top_p: float | None = setting(
+        None, "Sample evaluations with this top-p. `null` uses `rollout.top_p`.", above=0, at_most=1
+    )
+    top_k: int | None = setting(
+        None, "Sample evaluations with this top-k, where 0 sets no limit. `null` uses `rollout.top_k`.", at_least=0
+    )
 
 
 @dataclass

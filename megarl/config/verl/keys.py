@@ -56,8 +56,8 @@ _SAMPLING = {
     f"{ROLLOUT}val_kwargs.n": Key(int, 1, "`eval.samples`"),
     f"{ROLLOUT}val_kwargs.do_sample": Key(bool, False, "`eval.temperature`"),
     f"{ROLLOUT}val_kwargs.temperature": Key(float, 0.0, "`eval.temperature`"),
-    f"{ROLLOUT}val_kwargs.top_p": Key(float, 1.0, "Must equal that of training, unless validation is greedy"),
-    f"{ROLLOUT}val_kwargs.top_k": Key(int, -1, "Must equal that of training, unless validation is greedy"),
+    f"{ROLLOUT}val_kwargs.top_p": Key(float, 1.0, "`eval.top_p`"),
+    f"{ROLLOUT}val_kwargs.top_k": Key(int, -1, "`eval.top_k`"),
 }
 _ADVANTAGES = {
     "algorithm.adv_estimator": Key(str, "gae", "`algorithm.advantage`, for `gae`, `grpo` and `rloo`"),

@@ -111,8 +111,9 @@ def _inline_references(schema: dict[str, Any]) -> dict[str, Any]:
             return {}
         if "$ref" in part:
             definitions = parameters.get("$defs") or parameters.get("definitions") or {}
-            return dict(definitions.get(part["$ref"].rpartition("/")[2], {}))
+            definition = definitions.get(part["$ref"].rpartition("/")[2])
+            return dict(definition) if isinstance(definition, dict) else {}
         return {"anyOf": [resolved(choice) for choice in part["anyOf"]]} if "anyOf" in part else part
 
-    properties = {name: resolved(part) for name, part in parameters.get("properties", {}).items()}
+    properties = {name: resolved(part) for name, part in (parameters.get("properties") or {}).items()}
     return {"name": schema["function"]["name"], "parameters": {"properties": properties}}

@@ -17,6 +17,7 @@ from megarl.envs.agent.tool_formats import (
     template_tool_format,
     with_tool_instructions,
 )
+from megarl.envs.endpoint.protocol import joined_parts
 from megarl.envs.history import ChatFormat, History
 from megarl.envs.responses import ResponseReader
 
@@ -32,6 +33,8 @@ class ClientFormat:
         is_native = native is not None and config.agent.tool_format in ("auto", native.name)
         self._chat = ChatFormat(tokenizer, config, SAMPLE_SCHEMAS if is_native else [], joins_results=True)
         self._writes_calls = self._chat.takes_tools and "tool_calls" in str(tokenizer.chat_template)
+        markers = self.reader.reasoning
+        self.has_reasoning = bool(markers and markers.closing in str(tokenizer.chat_template))
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -86,7 +89,7 @@ class ClientFormat:
 def _read(messages: Messages) -> Messages:
     if any("role" not in message for message in messages):
         raise UserError("messages: each message needs a `role`.")
-    return read_messages([{"content": None} | message for message in messages], "messages") or []
+    return read_messages([message | {"content": joined_parts(message)} for message in messages], "messages") or []
 
 
 def _client_call(call: ToolCall, seed: int) -> dict[str, Any]:

@@ -98,6 +98,14 @@ def read_request(body: bytes) -> ChatRequest:
     return request
 
 
+def joined_parts(message: dict[str, Any]) -> Any:
+    """Return a message's content. Parts that are all text become lines of one text."""
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        return "\n".join(str(part["text"]) for part in content)
+    return content
+
+
 def completion(request: ChatRequest, choices: list[Choice]) -> dict[str, Any]:
     """Return the body of a reply that is not streamed."""
     listed = [

@@ -9,6 +9,7 @@ from typing import Any
 from megarl.core.records import Messages
 from megarl.data.messages import REASONING_FIELDS
 from megarl.envs.agent.tool_calls import Schemas
+from megarl.envs.endpoint.protocol import joined_parts
 from megarl.envs.history import History
 
 
@@ -53,9 +54,7 @@ def _child(node: _Node, message: dict[str, Any]) -> _Node:
 
 def _identity(message: dict[str, Any]) -> Hashable:
     """Return what a message says. Clients drop a reply's reasoning, trim its text and rewrite its calls' JSON."""
-    role, content = str(message.get("role")), message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(str(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    role, content = str(message.get("role")), joined_parts(message) or ""
     if role != "assistant":
         return role, str(content), str(message.get("name"))
     return role, str(content).strip(), *(_call_identity(call.get("function")) for call in _calls(message))

@@ -30,13 +30,15 @@ class Session:
         self._formats, self._sampler, self._sampling, self._seed = formats, sampler, sampling, seed
         self._context, self._tree = context, ReplyTree()
         self._asked: Counter[int] = Counter()  # How often each prompt has been sampled, by its checksum.
-        self._rows: dict[tuple[int, int, int], Row] = {}
+        self._rows: dict[tuple[int, ...], Row] = {}
+        self._rounds = 0  # The longest chain of answered calls in which each began after the one before it ended.
         self.messages: Messages = []  # The latest call's messages, and its reply.
+        self.sampler_error: Exception | None = None  # The client cannot mend this, so the run must learn of it.
         self.counts: Counter[str] = Counter(overflowed=0, rewritten_tokens=0)
 
     @property
     def rows(self) -> list[Row]:
-        """The row of each answered call, by the prompt's length, so that timing does not decide their order."""
+        """The row of each answered call, in the order of the calls. Those made at once are sorted by their prompts."""
         return [self._rows[key] for key in sorted(self._rows)]
 
     async def complete(self, request: ChatRequest) -> list[Choice]:
@@ -54,7 +56,10 @@ class Session:
         branches = [history.branch() for _ in range(request.n or 1)]
         choices = await asyncio.gather(*(self._sample(request, branch, sampling) for branch in branches))
         for choice, branch in zip(choices, branches, strict=True):
-            self._tree.add(node, choice.message, branch)
+            if request.parallel_tool_calls is False and len(calls := choice.message.get("tool_calls", ())) > 1:
+                del calls[1:]  # The client never sees the others, so no later prompt may continue their ids.
+            else:
+                self._tree.add(node, choice.message, branch)
         self.messages = [*request.messages, choices[0].message]
         return choices
 
@@ -69,7 +74,8 @@ class Session:
         stops = (*self._sampling.stop_strings, *request.stop_strings)
         if request.offered_tools:  # The format is looked up in any case, so that an unknown one is refused now.
             after_call = self._formats.tool_format.stop_strings
-            stops += after_call if request.parallel_tool_calls is False else ()
+            # A model that reasons may draft a call there, which must not end its reply.
+            stops += after_call if request.parallel_tool_calls is False and not self._formats.has_reasoning else ()
         limit = min(self._sampling.max_new_tokens, request.token_limit or room, room)
         return replace(self._sampling, max_new_tokens=limit, stop_strings=stops)
 
@@ -78,11 +84,14 @@ class Session:
         self._asked[checksum] += 1
         key = len(history.ids), checksum, self._asked[checksum]
         seed = derive_seed(self._seed or 0, *key)
-        row = self._rows[key] = await self._sampler.generate(
-            history.ids, sampling, None if self._seed is None else seed
-        )
+        own_round = self._rounds + 1
+        try:
+            row = await self._sampler.generate(history.ids, sampling, None if self._seed is None else seed)
+        except Exception as error:
+            self.sampler_error = error
+            raise
+        self._rows[own_round, *key] = row
+        self._rounds = max(self._rounds, own_round)
         text = history.add_reply(row, sampling.stop_ids, cut_before=request.stop_strings)
         message = self._formats.reply(self._formats.reader.cut_after_stop(text), row, request.offered_tools, seed)
-        if request.parallel_tool_calls is False and "tool_calls" in message:
-            del message["tool_calls"][1:]  # A format without a closing tag does not end the turn at its first call.
         return Choice(row, message)

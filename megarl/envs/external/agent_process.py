@@ -92,13 +92,19 @@ def _play(agent: Agent, connection: socket.socket) -> None:
         numpy_random.seed()  # Every fork would draw the same numbers. Python's own generator sees to that itself.
     try:
         result = agent(*arguments)
-    except ServiceError as error:
-        result = failed_score(str(error))
     except BaseException as error:
         print(redact_secrets(traceback.format_exc()), file=sys.stderr)
-        result = Crash(f"the agent raised {type(error).__name__}: {error}")
+        result = _failure(error)
     sys.stdout.flush()
     connection.sendall(pickle.dumps(result))
+
+
+def _failure(error: BaseException) -> Result:
+    if isinstance(error, BaseExceptionGroup):  # An asyncio.TaskGroup raises its tasks' errors as a group.
+        return _failure((error.subgroup(ServiceError) or error).exceptions[0])
+    if isinstance(error, ServiceError):
+        return failed_score(str(error))
+    return Crash(f"the agent raised {type(error).__name__}: {error}")
 
 
 def _run_function(
@@ -108,8 +114,11 @@ def _run_function(
     if inspect.isawaitable(returned):
         # `asyncio.run` would wait for any task or thread that the agent has left running.
         returned = asyncio.new_event_loop().run_until_complete(returned)
-    if isinstance(returned, str | Score):
-        return str(returned) if isinstance(returned, str) else returned
+    # A subclass is copied, since the worker could not import it.
+    if isinstance(returned, str):
+        return str(returned)
+    if isinstance(returned, Score):
+        return Score(returned.reward, returned.correct, returned.status, returned.error, dict(returned.extras))
     try:
         return as_score(returned, correct_at)
     except (TypeError, ValueError):

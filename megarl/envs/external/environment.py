@@ -18,6 +18,7 @@ from megarl.envs.endpoint.session import Session
 from megarl.envs.environment import Environment, Sampler
 from megarl.envs.external.agent_process import Crash, Result
 from megarl.envs.external.agent_runner import AgentRunner
+from megarl.envs.external.hidden_fields import without_answers
 from megarl.rewards.results import failed_score
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.short_answers import final_answer
@@ -36,7 +37,6 @@ class _Calls:
         self._context = contextvars.copy_context()  # It tells the sampler which server has the episode's KV cache.
         self._made, self._is_open = 0, True
         self.in_flight: set[asyncio.Task[list[Choice]]] = set()
-        self.fatal_error: BaseException | None = None  # An error of the sampler, which is not the agent's to handle.
         self._reset_timeout()
 
     async def complete(self, request: ChatRequest) -> list[Choice]:
@@ -50,9 +50,6 @@ class _Calls:
         self._reset_timeout()
         try:
             return await call
-        except Exception as error:
-            self.fatal_error = self.fatal_error if isinstance(error, ApiError) else error
-            raise
         finally:
             self.in_flight.remove(call)
             self._reset_timeout()
@@ -101,9 +98,11 @@ class External(Environment):
         await self._start()
         sampling = replace(self._with_end_of_turn(task.sampling), max_new_tokens=self.config.rollout.max_new_tokens)
         session = Session(self._formats, sampler, sampling, seed, self._limit)
-        prompt = templated_prompt(task.problem, self.config.data)
+        problem = replace(task.problem, prompt=templated_prompt(task.problem, self.config.data))
+        if self.config.agent.command:
+            problem = replace(problem, extra_info=without_answers(problem.extra_info or {}, self.config))
         async with self._slots:
-            result = await self._run_agent(replace(task.problem, prompt=prompt), session)
+            result = await self._run_agent(problem, session)
         rows, text = session.rows, result if isinstance(result, str) else ""
         counts = {"turns": len(rows), "crashed": int(isinstance(result, Crash)), **session.counts}
         score = await self._score(task.problem, result, rows)
@@ -131,8 +130,8 @@ class External(Environment):
             result = Crash(
                 f"the agent made no call for {self.config.agent.idle_seconds:g} seconds (agent.idle_seconds)"
             )
-        if calls.fatal_error:
-            raise calls.fatal_error
+        if session.sampler_error:
+            raise session.sampler_error
         return result
 
     async def _score(self, problem: Problem, result: Result, rows: list[Row]) -> Score:

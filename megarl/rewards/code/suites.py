@@ -9,7 +9,7 @@ from megarl.core.records import Problem
 from megarl.data.fields import field_name, is_blank
 
 _SETUP_FIELDS = ("test_imports", "test_setup_code")
-_TEST_FIELDS = (
+TEST_FIELDS = (
     "test_list", "test", "tests", "test_cases", "unit_tests", "input_output",
     "public_tests", "private_tests", "generated_tests",
 )  # fmt: skip
@@ -37,7 +37,7 @@ def read_tests(problem: Problem) -> Asserts | Cases:
     """Return the tests in the problem's columns, or else in its gold answer. Raise ValueError if it has none."""
     columns = {field_name(name): value for name, value in (problem.extra_info or {}).items() if not is_blank(value)}
     found = _Found(columns)
-    for name in _TEST_FIELDS:
+    for name in TEST_FIELDS:
         found.add(columns.get(name))
     if not found.sources and not found.pairs:
         found.add(problem.answer if problem.raw_answer is None else problem.raw_answer)
@@ -51,7 +51,7 @@ def read_tests(problem: Problem) -> Asserts | Cases:
         reference = problem.solution or columns.get("code")
         return Asserts(setup.sources + found.sources, found.function, reference if isinstance(reference, str) else "")
     if not found.pairs:
-        raise ValueError(f"the problem has no tests. Put them in its answer, or in one of {', '.join(_TEST_FIELDS)}.")
+        raise ValueError(f"the problem has no tests. Put them in its answer, or in one of {', '.join(TEST_FIELDS)}.")
     if found.function and found.names_function:
         return Cases([_call(*pair) for pair in found.pairs], found.function)
     return Cases([(_as_text(given), _as_text(expected)) for given, expected in found.pairs], None)
@@ -81,7 +81,7 @@ class _Found:
     def _add_mapping(self, value: dict[str, Any]) -> None:
         self.function = value.get("fn_name") or value.get("entry_point") or self.function
         self.names_function |= bool(value.get("fn_name"))
-        if sources := [value[key] for key in (*_CODE_KEYS, *_TEST_FIELDS) if value.get(key)]:
+        if sources := [value[key] for key in (*_CODE_KEYS, *TEST_FIELDS) if value.get(key)]:
             self.add(sources)
             return
         if value.get("testtype") == "functional" and not self.names_function:

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from megarl import UserError
+from megarl.config.schema import Config
+from megarl.envs.external.hidden_fields import without_answers
 from tests.support.agents import play
 
 ASK = """
@@ -106,6 +108,19 @@ def test_a_fault_ends_only_its_own_episode_and_no_process_is_left(kind, fault, c
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert len(pids) == 6
+
+
+def test_an_outage_is_no_crash_even_inside_a_group_of_errors(tmp_path):
+    body = ["ask(url, key)", "import megarl", "raise ExceptionGroup('', [ValueError(), megarl.ServiceError('down')])"]
+    (episode,) = run(tmp_path, body, agent__crash_reward=-1)
+    assert (episode.score.reward, episode.score.error) == (None, "down")
+
+
+def test_answers_solutions_and_a_code_rewards_tests_are_hidden_from_a_command():
+    config, info = Config(), {"Answer": 5, "metadata": {"solution": "s", "level": 2}, "test_list": ["assert f() == 1"]}
+    assert without_answers(info, config) == {"metadata": {"level": 2}, "test_list": info["test_list"]}
+    config.reward.name = "code"
+    assert without_answers(info, config) == {"metadata": {"level": 2}}
 
 
 def test_a_crash_can_be_trained_on(tmp_path):

@@ -167,6 +167,29 @@ def test_the_runs_sampling_wins_and_a_client_can_only_end_sooner(talk):
     assert len(session.rows) == 3
 
 
+def test_a_call_that_is_drafted_in_the_reasoning_ends_nothing_and_a_hidden_one_is_in_no_prompt(talk):
+    async def agent(completions):
+        request = {"model": "m", "tools": TOOLS, "parallel_tool_calls": False}
+        reply = (await completions.create(messages=ASK, **request)).choices[0].message
+        await completions.create(messages=[*ASK, reply, {"role": "tool", "content": "r"}], **request)
+        return [each.function.arguments for each in reply.tool_calls]
+
+    written = f"<think>{call('add', a=1)}</think>{call('add', a=2)}{call('add', a=3)}"
+    arguments, session = talk(agent, [written, "ok"], tokenizer_with("{# </think> #}" + CHAT_TEMPLATE))
+    assert arguments == ['{"a": 2}'] and '"a": 3' not in session.text(session.rows[1].prompt_ids)
+
+
+def test_rows_are_in_the_order_of_the_calls_and_a_spelled_token_can_be_a_stop(talk):
+    async def agent(completions):
+        parts = [{"type": "text", "text": text} for text in ("A long", "page")]
+        await completions.create(model="m", messages=[{"role": "user", "content": parts}], max_tokens=1)
+        return (await completions.create(model="m", messages=ASK, stop="<|start|>")).choices[0].message.content
+
+    content, session = talk(agent, ["Yes", "A<¦|start|>B"])
+    assert content == "A" and [row.truncated for row in session.rows] == [True, False]
+    assert "A long\npage" in session.text(session.rows[0].prompt_ids)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_template_without_tools_is_told_of_them_and_each_format_gives_all_its_calls(name, talk):
     calls = [ToolCall("add", {"a": 1, "b": '{"name": "x"}'}), ToolCall("add", {"a": 2})]
@@ -184,7 +207,7 @@ def test_a_template_without_tools_is_told_of_them_and_each_format_gives_all_its_
     (reply, single), session = talk(agent, [written, "ok", written], tool_format=name)
     assert [json.loads(each.function.arguments) for each in reply.tool_calls] == [each.arguments for each in calls]
     assert reply.content is None and len(single.tool_calls) == 1
-    prompt = session.text(session.rows[-1].prompt_ids)
+    prompt = session.text(session.rows[1].prompt_ids)
     assert prompt.startswith("<|start|>system\nS\n\nTo use a tool") and json.dumps(TOOLS[0]["function"]) in prompt
     assert written in prompt and "r\n</tool_response>\n<tool_response>\nr" in prompt
 

@@ -79,11 +79,7 @@ def _validation(script: Script, draft: Draft) -> None:
         wanted = {"top_p": script[f"{_VALIDATION}top_p"], "top_k": _top_k(script[f"{_VALIDATION}top_k"])}
         for name, value in wanted.items():
             if value != draft[f"rollout.{name}"]:
-                draft.refuse(
-                    _VALIDATION + name,
-                    f"megarl evaluates with the {name} of training, which is {script[ROLLOUT + name]}. Make them "
-                    f"equal, and score checkpoints later with `megarl eval CONF rollout.{name}=...`",
-                )
+                draft.set(f"eval.{name}", value or 0, _VALIDATION + name)
 
 
 def _top_k(value: int) -> int | None:
