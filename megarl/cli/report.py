@@ -18,7 +18,7 @@ def report(
         typer.Option("--output", "-o", help="The file to write. Default: report.html in the first RUN_DIR."),
     ] = None,
 ) -> None:
-    """Write an HTML report with a chart of every metric, warnings and samples.
+    """Write an HTML report with charts, warnings and samples.
 
     The report is a single file that works offline. The run may still be training.
     """

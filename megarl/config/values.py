@@ -206,16 +206,16 @@ def _checked_terms(terms: dict[Any, Any]) -> dict[str, dict[str, Any]]:
     """Return `reward.terms` with every value checked, and without the terms that are set to null."""
     checked: dict[str, dict[str, Any]] = {str(name): {} for name, term in terms.items() if term is not None}
     mistakes = Mistakes()
-    for name, term in ((str(name), term) for name, term in terms.items() if term is not None):
+    for name, term in zip(map(str, terms), terms.values(), strict=True):
         if not re.fullmatch(r"[\w-]+", name):
             mistakes.messages.append(
                 f"reward.terms: a term's name may have only letters, digits, _ and -, not {name!r}."
             )
-        elif not isinstance(term, dict):
+        elif not isinstance(term, dict | None):
             example = "{path: reward.py, weight: 1}"
             mistakes.messages.append(f"reward.terms.{name} must be a mapping such as {example}, not {term!r}.")
         else:
-            for key, value in term.items():
+            for key, value in (term or {}).items():
                 with mistakes.noting():
                     checked[name][key] = _checked_in_term(f"reward.terms.{name}", key, value)
     mistakes.raise_any()

@@ -20,7 +20,7 @@ from megarl.envs.endpoint.server import Access, Endpoint
 from megarl.envs.endpoint.session import Session
 from tools.benchmarks.figures import format_range
 
-MODEL, EPISODES = "Qwen/Qwen3-4B-Instruct-2507", 256
+MODEL, EPISODES = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "search", "description": "Search.", "parameters": PARAMETERS}}]
 
