@@ -49,7 +49,7 @@ def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str
     paths = {str(path.relative_to(folder)): path for path in sorted(files)}
     known = known | file_checksums(folder, (path for name, path in paths.items() if name not in known))
     content = {
-        "format_version": 5 if run and "tasks" in run["state"] else 4 if ADAPTER_CONFIG in paths else 3,
+        "format_version": 5 if run and "tasks" in run.get("state", ()) else 4 if ADAPTER_CONFIG in paths else 3,
         "written_by": __version__,
         "run": run,
         "files": {name: path.stat().st_size for name, path in paths.items()},

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from megarl.config.schema import Config
 from megarl.core.records import Floats
-from megarl.engines.sglang.teacher import teacher_logprobs
 from megarl.planning.scoring_models import REFERENCE, TEACHER, ScoringModelSpec
 from megarl.trainer.collectives import run_on_all_ranks
 from megarl.trainer.model_runner import ModelRunner
@@ -62,6 +61,8 @@ class ServedTeacher:
         self._url, self._timeout_seconds = str(config.teacher.url), 60 * config.rollout.hang_minutes
 
     def score(self, data: StepData, local: LocalBatch) -> PerTokenStore:
+        from megarl.engines.sglang.teacher import teacher_logprobs  # Nothing else in the trainer needs HTTP.
+
         group = parallel_state.get_tensor_and_context_parallel_group()
         numbers = list(local.rows)[group.rank() :: group.size()] if is_last_stage() else []
 

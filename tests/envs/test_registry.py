@@ -11,7 +11,7 @@ from megarl.envs.registry import BUILT_IN, environment_class, environment_spec
 
 def test_the_config_accepts_exactly_the_registered_environments():
     assert set(PLUGIN_SETTINGS["rollout.environment"]) == set(BUILT_IN)
-    assert [environment_class(name).__name__ for name in BUILT_IN] == ["SingleTurn", "Rise", "Agent"]
+    assert [environment_class(name).__name__ for name in BUILT_IN] == ["SingleTurn", "Rise", "Agent", "External"]
 
 
 @pytest.mark.parametrize(

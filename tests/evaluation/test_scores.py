@@ -82,7 +82,7 @@ def votes(tiny, prompt, texts, **reward):
     episodes = [Episode([], Score(0.0), text) for text in texts]
     config = Config(reward=RewardConfig(workers=1, **reward))
     tokenizer = open_model(str(tiny()), "model.path").load_tokenizer()
-    (responses,) = asyncio.run(read_votes(config, tokenizer, [[Group(episodes, Problem(prompt, "1", "set"))]]))
+    (responses,) = asyncio.run(read_votes(config, tokenizer, [("", [Group(episodes, Problem(prompt, "1", "set"))])]))
     return [response.answer for response in responses]
 
 

@@ -43,7 +43,9 @@ def assert_contains(actual, expected, where, ignore):
         assert expected.keys() - actual.keys() == set(), f"missing from {where}"
         for key, value in expected.items():
             is_our_prompt = key == "content" and expected.get("role") == "system" and "Your tools:" in value
-            if not key.startswith(ignore) and not is_our_prompt:
+            if key == "format_version":  # What is written today may be in a newer format, which only adds keys.
+                assert actual[key] >= value, where
+            elif not key.startswith(ignore) and not is_our_prompt:
                 assert_contains(actual[key], value, f"{where}[{key!r}]", ignore)
     elif isinstance(expected, list):
         assert len(actual) == len(expected), where

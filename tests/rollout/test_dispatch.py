@@ -101,20 +101,20 @@ def test_a_step_trains_on_the_groups_that_finish_first_and_waits_for_the_rest_on
 def test_each_prompt_trains_once_within_the_bound_across_a_resume(staleness, settings, simulate):
     settings += f" rollout.prompts=6 rollout.samples=8 rollout.max_staleness={staleness} run.steps=null run.epochs=10"
     _, before = simulate(settings, 4, long_tailed, steps=range(1, 8))
-    cursor = before[-1].rollout.cursor
+    cursor = before[-1].rollout.tasks[""].cursor
     assert cursor.pending
     _, after = simulate(settings, 4, long_tailed, steps=range(8, 18), state=RunState(7, cursor=cursor))
     steps = [positions(turn) for turn in before + after]
     assert [len(step) for step in steps] == [6] * 16 + [4]
     assert sorted(position for step in steps for position in step) == list(range(100))
     assert 0 < max(turn.rollout.metrics["rollout/max_staleness"] for turn in before + after) <= staleness
-    assert after[-1].rollout.cursor.pending == ()
+    assert after[-1].rollout.tasks[""].cursor.pending == ()
 
 
 def test_dynamic_sampling_keeps_the_bound_and_leaves_nothing_in_flight(simulate):
     settings = "rollout.prompts=6 rollout.samples=8 rollout.max_staleness=1 rollout.dynamic_rounds=9 run.steps=6"
     _, turns = simulate(settings, 4, long_tailed, steps=range(1, 7))
-    trained, cursor = [position for turn in turns for position in positions(turn)], turns[-1].rollout.cursor
+    trained, cursor = [position for turn in turns for position in positions(turn)], turns[-1].rollout.tasks[""].cursor
     assert len(trained) == 36 and cursor.pending == ()
     assert sorted(trained) == [position for position in range(cursor.issued) if position % 3]
     assert max(turn.rollout.metrics["rollout/max_staleness"] for turn in turns) == 1

@@ -111,7 +111,7 @@ def test_a_malformed_field_is_refused_by_name(field, parse):
         ({"output_ids": [2, True]}, "`output_ids` must be ids"),
         ({"output_ids": [10**30]}, "`output_ids` must be ids"),
         ({"logprobs": [0, 0]}, "a number for each"),
-        ({"format_version": 4}, "Upgrade megarl"),
+        ({"format_version": 5}, "Upgrade megarl"),
         ({"reward": 2}, "episode 0 in group 0 differ in reward"),
     ],
 )

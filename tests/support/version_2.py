@@ -11,7 +11,7 @@ def save_as_version_2(stop):
     manifest.FORMAT_VERSION, CheckpointWriter._write = 2, _write
 
 
-def _write(writer, path, run, _):
+def _write(writer, path, run, *_):
     from megarl.trainer.checkpointing.writers import atomic_folder, copy_model_files
     from megarl.trainer.collectives import run_on_rank_zero
 

@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_set_aside_with_all_that_followed_the_intact_one
 
 def newer_format(folder):
     path = folder / "checkpoints/step-000002/megarl.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 6}))
 
 
 def truncate_all(folder):
@@ -122,7 +122,7 @@ def truncate_all(folder):
 @pytest.mark.parametrize(
     ("damage", "settings", "family", "message"),
     [
-        (newer_format, {}, "llama", "format version 4.*Upgrade megarl"),
+        (newer_format, {}, "llama", "format version 6.*Upgrade megarl"),
         (truncate_all, {}, "llama", "No checkpoint is intact"),
         (None, {"run.seed": 1}, "llama", "run.seed was 0 and is 1"),
         (None, {"run.steps": 1}, "llama", "already at step 2"),
