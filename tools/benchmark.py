@@ -14,6 +14,7 @@ PARTS = {
     "push": "weight_sync",
     "tools": "tool_calls",
     "endpoint": "endpoint",
+    "attention": "attention",
     "trainer": "trainer",
     "qwen3_5": "linear_attention",
     "checkpoints": "checkpoints",

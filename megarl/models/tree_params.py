@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from megarl.models.attention.cpu import CpuPlan
 from megarl.models.attention.pieces import PiecePlan
 from megarl.models.attention.tree import SdpaBlock
 from megarl.models.attention.varlen import VarlenPlan
@@ -29,6 +30,6 @@ class TreeParams(PackedSeqParams):
     """
 
     rotation: Callable[[Tensor], Tensor]  # Applies RoPE to [tokens, heads, head_dim].
-    plan: list[SdpaBlock] | VarlenPlan = field(default_factory=list)  # Which keys each query sees.
+    plan: list[SdpaBlock] | VarlenPlan | CpuPlan = field(default_factory=list)  # Which keys each query sees.
     pieces: PiecePlan | None = None  # For a model with linear attention.
     routes: ReplayedRoutes | None = None

@@ -1,4 +1,4 @@
-"""Softmax attention over a prefix tree, across context-parallel ranks, on either kernel."""
+"""Softmax attention over a prefix tree, across context-parallel ranks, on any kernel."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from megarl.models.attention.cpu import CpuPlan, cpu_attention
 from megarl.models.attention.tree import tree_attention
 from megarl.models.attention.varlen import VarlenPlan, varlen_attention
 from megarl.models.tree_params import TreeParams
@@ -37,4 +38,6 @@ def attend(query: Tensor, key_value: Tensor, tree: TreeParams, context_group: An
         key_value = tensor_parallel.gather_from_sequence_parallel_region(key_value, group=context_group)
     if isinstance(tree.plan, VarlenPlan):
         return varlen_attention(query, key_value[:, 0], key_value[:, 1], tree.plan)
+    if isinstance(tree.plan, CpuPlan):
+        return cpu_attention(query, key_value[:, 0], key_value[:, 1], tree.plan)
     return tree_attention(query, key_value[:, 0], key_value[:, 1], tree.plan)

@@ -1,4 +1,4 @@
-"""Prefix-tree attention on masked SDPA, for any device: each query sees the path from the root to itself.
+"""Prefix-tree attention on masked SDPA, for a GPU without FlashAttention: each query sees its path from the root.
 
 Query runs of similar size are padded into blocks, and each block is one SDPA call over gathered keys and values.
 The gathered copies are large, so the backward pass gathers them again instead of saving them.
@@ -44,14 +44,23 @@ class SdpaBlock:
 
 def plan_blocks(runs: Sequence[QueryRun], device: torch.device) -> list[SdpaBlock]:
     """Split long query runs, and group runs of similar size into blocks."""
-    pieces = [
+    return block_runs(cut_long_runs(runs), device)
+
+
+def cut_long_runs(runs: Sequence[QueryRun]) -> list[QueryRun]:
+    """Return the runs in the same order, with each long one in several pieces."""
+    return [
         QueryRun(run.start + at, end - at, run.keys[: len(run.keys) - run.length + end])
         for run in runs
         for at in range(0, run.length, _MAX_RUN_QUERIES)
         for end in [min(at + _MAX_RUN_QUERIES, run.length)]
     ]
-    pieces.sort(key=lambda run: (-run.length, -len(run.keys)))
-    return [_make_block(similar, device) for similar in _group_by_size(pieces)]
+
+
+def block_runs(runs: Sequence[QueryRun], device: torch.device) -> list[SdpaBlock]:
+    """Group runs of similar size into blocks."""
+    by_size = sorted(runs, key=lambda run: (-run.length, -len(run.keys)))
+    return [_make_block(similar, device) for similar in _group_by_size(by_size)]
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[SdpaBlock]) -> Tensor:
@@ -92,7 +101,8 @@ def _make_block(runs: list[QueryRun], device: torch.device) -> SdpaBlock:
     return SdpaBlock(*(to_device(array, device) for array in arrays))
 
 
-def _gather(block: SdpaBlock, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+def gather_block(block: SdpaBlock, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Return a block's queries, keys and values, each [runs, slots, heads, head_dim]."""
     pairs = (query, block.queries), (key, block.keys), (value, block.keys)
     return [tensor.index_select(0, index.flatten()).unflatten(0, index.shape) for tensor, index in pairs]
 
@@ -117,7 +127,7 @@ class _TreeAttention(torch.autograd.Function):
         ctx.blocks = blocks
         output = query.new_empty(query.shape)
         for block in blocks:
-            output.index_copy_(0, block.real_queries, _attend(block, *_gather(block, query, key, value)))
+            output.index_copy_(0, block.real_queries, _attend(block, *gather_block(block, query, key, value)))
         return output
 
     @staticmethod
@@ -126,7 +136,7 @@ class _TreeAttention(torch.autograd.Function):
         # A shared key sums gradients from every row that sees it, and bfloat16 is too coarse for that sum.
         totals = [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in inputs]
         for block in ctx.blocks:
-            gathered = [tensor.requires_grad_() for tensor in _gather(block, *inputs)]
+            gathered = [tensor.requires_grad_() for tensor in gather_block(block, *inputs)]
             with torch.enable_grad():
                 output = _attend(block, *gathered)
             grads = torch.autograd.grad(output, gathered, output_grad.index_select(0, block.real_queries))

@@ -12,9 +12,10 @@ from torch import Tensor
 from megarl.core.records import Floats, Ints, Row
 from megarl.core.routes import sharing_keys
 from megarl.core.sampling_masks import stacked_masks
+from megarl.models.attention.cpu import CpuPlan, plan_cpu
 from megarl.models.attention.pieces import Piece, cut_into_pieces, plan_pieces
-from megarl.models.attention.tree import QueryRun, plan_blocks
-from megarl.models.attention.varlen import plan_runs
+from megarl.models.attention.tree import QueryRun, SdpaBlock, plan_blocks
+from megarl.models.attention.varlen import VarlenPlan, plan_runs
 from megarl.models.megatron_model import Model
 from megarl.models.rope import rotation
 from megarl.models.tree_params import TreeParams
@@ -141,20 +142,26 @@ def upload(packed: PackedRows, model: Model, route_counts: Tensor | None = None)
     predictions = Predictions(packed.prediction_count, *map(tensor, packed.predictions))
     if packed.kept is not None:
         predictions = replace(predictions, kept=tensor(packed.kept))
-    bounds, runs = tensor(np.array([0, packed.padded_size], np.int32)), packed.runs
+    bounds = tensor(np.array([0, packed.padded_size], np.int32))
     attention = TreeParams(
         qkv_format="thd",
         cu_seqlens_q=bounds,
         cu_seqlens_kv=bounds,
         max_seqlen_q=packed.padded_size,
         max_seqlen_kv=packed.padded_size,
-        plan=plan_runs(runs, packed.padded_size, device) if kernels.varlen_attention else plan_blocks(runs, device),
+        plan=_attention_plan(packed, model),
         rotation=rotation(model.architecture, tensor(packed.positions), model.config.params_dtype, kernels.te),
         pieces=plan_pieces(packed.pieces, packed.gathered_at, linear.window, tensor) if linear else None,
         routes=packed.routes.upload(route_counts) if packed.routes and route_counts is not None else None,
     )
     tokens, mask = tensor(packed.tokens)[None], tensor(packed.mask)
     return MicroBatch(packed.row_numbers, packed.size, packed.flops, tokens, attention, predictions, mask)
+
+
+def _attention_plan(packed: PackedRows, model: Model) -> VarlenPlan | CpuPlan | list[SdpaBlock]:
+    if model.kernels.varlen_attention:
+        return plan_runs(packed.runs, packed.padded_size, model.device)
+    return plan_cpu(packed.runs) if model.device.type == "cpu" else plan_blocks(packed.runs, model.device)
 
 
 def _predictions(tree: Tree, rows: Sequence[Row], mask: NDArray[np.bool_], merges: bool) -> tuple[Ints, Ints, Ints]:

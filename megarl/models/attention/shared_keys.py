@@ -1,0 +1,47 @@
+"""Splitting tree attention into the keys that many queries share, and the few that are left to each query run.
+
+A shared stretch of keys is attended to once, by all the queries below it. The parts are merged by their log-sum-exp.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from megarl.core.prefixes import common_prefix
+from megarl.core.records import Ints
+from megarl.models.attention.tree import QueryRun
+
+
+@dataclass(frozen=True)
+class SharedKeys:
+    """Keys that every one of some consecutive queries sees."""
+
+    queries: slice
+    keys: Ints
+
+
+def split_shared(runs: Sequence[QueryRun], shortest: int) -> tuple[list[SharedKeys], list[QueryRun]]:
+    """Return the stretches of at least `shortest` shared keys, and the runs without them.
+
+    `runs` must cover the queries in order. A tree is packed depth first, so the runs below a stretch are neighbours.
+    """
+    before = [run.keys[: len(run.keys) - run.length] for run in runs]  # What even a run's first query sees.
+    common = [common_prefix(first, second) for first, second in pairwise(before)]
+    shared, taken, pending = [], [0] * len(runs), [(range(len(runs)), 0)]
+    while pending:
+        members, start = pending.pop()
+        for group in _neighbours(members, common, start + shortest):
+            first, last = group[0], group[-1]
+            end = min(common[first:last], default=len(before[first]))
+            if end >= start + shortest:
+                queries = slice(runs[first].start, runs[last].start + runs[last].length)
+                shared.append(SharedKeys(queries, before[first][start:end]))
+                taken[first : last + 1] = [end] * len(group)
+                pending.append((group, end))
+    return shared, [QueryRun(run.start, run.length, run.keys[count:]) for run, count in zip(runs, taken, strict=True)]
+
+
+def _neighbours(members: range, common: list[int], depth: int) -> Iterator[range]:
+    """Divide consecutive runs into groups that have their first `depth` keys in common."""
+    cuts = [number + 1 for number in members[:-1] if common[number] < depth]
+    return (range(*bounds) for bounds in pairwise([members.start, *cuts, members.stop]))
