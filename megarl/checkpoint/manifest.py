@@ -49,7 +49,7 @@ def write_manifest(folder: Path, run: dict[str, Any] | None, checksums: dict[str
     paths = {str(path.relative_to(folder)): path for path in sorted(files)}
     known = known | file_checksums(folder, (path for name, path in paths.items() if name not in known))
     content = {
-        "format_version": 5 if run and "tasks" in run.get("state", ()) else 4 if ADAPTER_CONFIG in paths else 3,
+        "format_version": _oldest_version_for(run, paths),
         "written_by": __version__,
         "run": run,
         "files": {name: path.stat().st_size for name, path in paths.items()},
@@ -113,6 +113,12 @@ def verify_contents(folder: Path) -> list[str]:
 def corrupt_file(path: Path, evidence: str) -> DamagedCheckpoint:
     """Return the error for a corrupt file. `evidence` says how that was found."""
     return DamagedCheckpoint(f"{path} is corrupt: {evidence}. {_REMEDY}")
+
+
+def _oldest_version_for(run: dict[str, Any] | None, files: Iterable[str]) -> int:
+    if run and "tasks" in run.get("state", ()):
+        return 5
+    return 4 if ADAPTER_CONFIG in files else 3
 
 
 def _check_was_edited(path: Path, size: int) -> None:

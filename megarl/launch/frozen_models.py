@@ -8,7 +8,6 @@ from megarl.checkpoint.model_folder import ModelFolder, open_model
 from megarl.config.schema import Config
 from megarl.config.tasks import task_configs
 from megarl.core.errors import UserError
-from megarl.engines.sglang.teacher import check_teacher_server
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Layout
 from megarl.planning.batch_shapes import longest_row
@@ -18,6 +17,8 @@ from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
 def open_frozen_models(config: Config, policy: ModelFolder, layout: Layout) -> dict[str, ModelFolder]:
     """Return the folders of `teacher.path` and `reference.path` by name, and check any `teacher.url`."""
     if config.teacher.url:
+        from megarl.engines.sglang.teacher import check_teacher_server  # A replay runs without the HTTP libraries.
+
         asyncio.run(check_teacher_server(config.teacher.url, policy.load_tokenizer(), policy.architecture.vocabulary))
     folders = {}
     for spec in scoring_model_specs(config, policy.architecture, layout):

@@ -8,7 +8,7 @@ def save_as_version_2(stop):
     """Pass this to `replay` as `inject`. Only a run's last checkpoint can be written in this way."""
     from megarl.trainer.checkpointing.saving import CheckpointWriter
 
-    manifest.FORMAT_VERSION, CheckpointWriter._write = 2, _write
+    manifest._oldest_version_for, CheckpointWriter._write = lambda *_: 2, _write
 
 
 def _write(writer, path, run, *_):
