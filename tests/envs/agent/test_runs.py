@@ -59,7 +59,8 @@ def test_the_recipe_trains_through_faults_as_transformers_would_and_keeps_no_key
     services.flaky["serper"] = lambda number: faults[number % 5] if number > 1 else None
     services.flaky["reader"] = lambda number: huge_page if number == 2 else None
     services.flaky["judge"] = lambda number: status(503, KEYS["JUDGE_API_KEY"]) if number in (4, 5) else None
-    shrunk += ["rollout.engine=sglang", "tools.attempts=5", "reward.judge_attempts=1"]
+    # Timing decides which search meets which fault. None may run out of attempts, or the judge is not the main cause.
+    shrunk += ["rollout.engine=sglang", "tools.attempts=16", "reward.judge_attempts=1"]
     shrunk += [
         "tracking.loggers=[tensorboard,wandb]",
         f"tools.summary_url={services.url}/summary?api_key=planted-in-url",
