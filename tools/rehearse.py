@@ -47,10 +47,11 @@ def _describe(result: dict[str, Any]) -> list[str]:
     return [
         f"{layout}, with rows of up to {result['longest_row']:,} tokens",
         *result["notes"],
-        "\n rank  phase     peak GiB  megarl's syncs  all syncs  collectives",
+        "\n rank  phase     peak GiB  megarl's syncs  all syncs  collectives  kernels  moved GiB",
         *(
             f"{phase['rank']:5}  {phase['name']:<8}{phase['peak_bytes'] / GIB:10.2f}{phase['host_syncs']:16}"
             f"{sum(phase['syncs_by_line'].values()):11}{sum(phase['collectives'].values()):13}"
+            f"{phase['launches']:9}{phase['moved_bytes'] / GIB:11.1f}"
             for phase in result["phases"]
         ),
         f"\nPeak memory: {result['peak_bytes'] / GIB:.2f} GiB. Planned: {result['planned_bytes'] / GIB:.2f} GiB.",

@@ -26,6 +26,13 @@ from .recorder import Recorder, calling_line
 
 DEVICE = torch.device("cuda", 0)
 aten, _DEVICE_OF = torch.ops.aten, torch.ops.prim.device.default
+_WITHOUT_KERNEL = {
+    aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view,
+    aten._efficientzerotensor, aten.squeeze_, aten.unsqueeze_, aten.set_,
+}  # fmt: skip
+_READS_PART = {aten.embedding, aten.index_select, aten.index, aten.gather}  # Of its first argument.
+_WRITES_PART = {aten.index_add_, aten.index_copy_, aten.index_put_, aten.scatter_add_, aten.scatter_reduce_}
+_ONLY_WRITES = {aten.copy_, aten.fill_, aten.zero_, aten.zeros_like, aten.ones_like, aten.new_zeros}
 
 
 class GpuMisuse(RunError):
@@ -74,6 +81,8 @@ class FakeGpu(TorchDispatchMode):
         result = self._transfer(operator, args, kwargs)
         if result is None:
             result = self._on_gpu(operator, args, kwargs, tensors)
+            if not operator.is_view and operator.overloadpacket not in _WITHOUT_KERNEL:
+                self.recorder.record_launch(_moved_bytes(operator, on_gpu, result))
         for leaf in [] if operator.is_view else tree_leaves(result):
             if isinstance(leaf, FakeTensor) and leaf.fake_device.type == "cuda":
                 self.recorder.record_allocation(leaf.untyped_storage())
@@ -133,6 +142,16 @@ class FakeGpu(TorchDispatchMode):
         self.recorder.record_collective(backend, name, sum(tensor.nbytes for tensor in tensors))
         work = FakeWork().boxed()
         return (args[0], work) if len(operator._schema.returns) == 2 else work
+
+
+def _moved_bytes(operator: Any, inputs: list[FakeTensor], result: Any) -> int:
+    read = [min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs]  # It may be expanded.
+    written = sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+    if operator.overloadpacket in _READS_PART:
+        return sum(read[1:]) + 2 * written
+    if operator.overloadpacket in _WRITES_PART:
+        return 3 * sum(read[1:])
+    return sum(read[operator.overloadpacket in _ONLY_WRITES :]) + written
 
 
 def _indexing_waits(operator: Any, args: Any) -> bool:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from megarl.core.errors import UserError
 from megarl.platform.device import activate
@@ -184,6 +185,14 @@ def _patch_process_groups(gpu: FakeGpu, rank: int, ranks: int) -> None:
 
 
 def _patch_kernels(gpu: FakeGpu) -> None:
+    def one_kernel(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def launch(*inputs: Any) -> Any:
+            results = allocate(*inputs)
+            gpu.recorder.record_launch(sum(x.nbytes for x in tree_leaves([inputs, results]) if isinstance(x, Tensor)))
+            return results
+
+        return launch
+
     def halved(gate_and_up: Tensor, *_: Tensor) -> Tensor:
         return gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
 
@@ -191,10 +200,10 @@ def _patch_kernels(gpu: FakeGpu) -> None:
     _replace(
         _megatron("fusions.fused_bias_swiglu"),
         HAVE_TRITON=False,
-        swiglu=halved,
-        weighted_swiglu=halved,
-        swiglu_back=lambda _, inputs: torch.empty_like(inputs),
-        weighted_swiglu_back=lambda _, inputs, weights: (torch.empty_like(inputs), torch.empty_like(weights)),
+        swiglu=one_kernel(halved),
+        weighted_swiglu=one_kernel(halved),
+        swiglu_back=one_kernel(lambda _, inputs: torch.empty_like(inputs)),
+        weighted_swiglu_back=one_kernel(lambda _, *inputs: tuple(map(torch.empty_like, inputs))),
     )
 
     attention: Any = sys.modules["megarl.models.attention.varlen"]

@@ -1,4 +1,4 @@
-"""Recording one rank's GPU memory, host synchronizations and collectives, by phase and by line of code."""
+"""Recording one rank's GPU memory, kernels, host synchronizations and collectives, by phase and by line of code."""
 
 import math
 import sys
@@ -25,6 +25,8 @@ class PhaseStats:
     syncs: Counter[str] = field(default_factory=Counter)  # By line.
     collectives: Counter[str] = field(default_factory=Counter)  # By backend and operation.
     collective_bytes: Counter[str] = field(default_factory=Counter)  # Their inputs and outputs, without objects.
+    launches: int = 0  # Operators that compute something. A few of torch's launch more than one kernel.
+    moved_bytes: int = 0  # What those read and write, if each touches its tensors once.
 
     @property
     def own_syncs(self) -> int:
@@ -85,6 +87,11 @@ class Recorder:
     def record_sync(self) -> None:
         """Count one wait of the host for the GPU."""
         self._phase.syncs[calling_line()] += 1
+
+    def record_launch(self, size: int) -> None:
+        """Count one kernel, which reads and writes `size` bytes."""
+        self._phase.launches += 1
+        self._phase.moved_bytes += size
 
     def record_collective(self, backend: str, operation: str, size: int = 0) -> None:
         """Count one collective, whose tensors have `size` bytes."""

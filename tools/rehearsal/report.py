@@ -65,6 +65,8 @@ def rehearse(
                 "final_bytes": phase.final_bytes,
                 "held_at_peak": dict(Counter(phase.held_at_peak).most_common(_LINES_SHOWN)),
                 "host_syncs": phase.own_syncs,
+                "launches": phase.launches,
+                "moved_bytes": phase.moved_bytes,
                 "syncs_by_line": dict(phase.syncs),
                 "collectives": dict(phase.collectives),
                 "collective_bytes": dict(phase.collective_bytes),
