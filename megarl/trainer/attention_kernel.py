@@ -7,7 +7,7 @@ from torch.nn import attention
 
 from megarl.core.errors import RunError
 from megarl.core.records import Event, Notice
-from megarl.models.attention.varlen import check_varlen_attention
+from megarl.models.attention.varlen_check import check_varlen_attention
 from megarl.planning.job import Job
 from megarl.trainer.collectives import failure_of, run_on_all_ranks
 

@@ -132,9 +132,9 @@ def test_torchs_calls_fit_the_installed_flash_attention_4(monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", _fa4._fa4_flash_attention_forward_impl)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", _fa4._fa4_flash_attention_backward_impl)
     bounds = torch.tensor([0, 5, 8]), torch.tensor([0, 5, 10])
-    runs = varlen_attention.KernelCall(slice(0, 8), *bounds, 5, 5, torch.arange(10) % 8)
+    runs = varlen_attention.KernelCall(slice(0, 8), torch.arange(10) % 8, *bounds, 5, 5, is_causal=True)
     inputs = [torch.zeros(8, heads, 64, requires_grad=True) for heads in (4, 2, 2)]
-    varlen_attention.varlen_attention(*inputs, varlen_attention.VarlenPlan([runs])).sum().backward()
+    varlen_attention.varlen_attention(*inputs, varlen_attention.VarlenPlan(runs, [])).sum().backward()
     assert len(calls) == 2
     for arguments in calls.values():
         assert arguments["causal"] and arguments["cu_seqlens_q"] is runs.query_bounds

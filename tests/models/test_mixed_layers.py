@@ -59,7 +59,7 @@ def test_each_pipeline_stage_is_planned_from_its_own_layers(folder, tmp_path):
     assert planned == [first_stage, theirs.num_parameters() - first_stage]
     assert count_parameters(model) == theirs.num_parameters()
 
-    config = replay_config(tmp_path, folder, {"train.recompute": "none"})
+    config = replay_config(tmp_path, folder, {"train.recompute": "none", "train.max_tokens": 8192})
     all_experts = replace(model, layers=model.layers[1:2] * 4)
     all_dense = replace(model, layers=model.layers[:1] * 4)
     assert isinstance(model.layers[0].mlp, DenseMlp) and all_experts.experts

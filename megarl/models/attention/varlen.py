@@ -1,54 +1,60 @@
 """Prefix-tree attention on a GPU: variable-length FlashAttention, with each query run as a sequence.
 
-A run's queries are the end of its path, so the kernel's causal mask must be aligned with the bottom right corner.
-Each run's keys and values are gathered. The copies are large, so a kernel call takes only as many runs as fit a
-budget of keys, and the backward pass gathers them again.
+A run's queries are the end of its keys, so the kernel's causal mask must be aligned with the bottom right corner.
+Long shared prefixes are left out of the runs. Further calls attend to each of them once, without a mask, and the
+results are merged by their log-sum-exp. Given the merged ones, a call's backward pass returns its share of the
+gradients. A call's inputs are gathered, and gathered again for the backward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.core.errors import RunError
-from megarl.models.architecture import Architecture
-from megarl.models.attention.tree import QueryRun, plan_blocks, tree_attention
-from megarl.models.blocks.self_attention import MAX_GATHERED_KEYS, SelfAttention
+from megarl.core.records import Ints
+from megarl.models.attention.shared_keys import split_shared
+from megarl.models.attention.tree import QueryRun
+from megarl.models.blocks.self_attention import KEY_COPIES_PER_QUERY
 from megarl.platform.device import to_device
+
+Index = slice | Tensor  # A slice, which copies nothing, where the tokens lie in a row.
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    """Consecutive query runs, as the arguments of a variable-length kernel."""
+    """Sequences of queries and of their keys, as the arguments of a variable-length kernel."""
 
-    queries: slice  # Their place among the rank's queries.
-    query_bounds: Tensor  # [runs + 1]: FlashAttention's `cu_seqlens_q`.
-    key_bounds: Tensor  # [runs + 1]: its `cu_seqlens_k`.
+    queries: Index
+    keys: Index
+    query_bounds: Tensor  # [sequences + 1]: FlashAttention's `cu_seqlens_q`.
+    key_bounds: Tensor  # [sequences + 1]: its `cu_seqlens_k`.
     max_queries: int
     max_keys: int
-    keys: Tensor | None  # The indices to gather. None if nothing is shared, and the keys are already in order.
+    is_causal: bool
 
 
 @dataclass(frozen=True)
 class VarlenPlan:
-    """The kernel calls that together cover a micro-batch's queries, in order."""
+    """The kernel calls of a micro-batch."""
 
-    calls: list[KernelCall]
+    own: KernelCall  # Every query, with the keys that are left to its run.
+    shared: list[KernelCall]  # One for each level of shared prefixes.
 
 
 def plan_runs(
-    runs: Sequence[QueryRun], key_count: int, device: torch.device, budget: int = MAX_GATHERED_KEYS
+    runs: Sequence[QueryRun], device: torch.device, copies_per_query: int = KEY_COPIES_PER_QUERY
 ) -> VarlenPlan:
-    """Return the kernel calls for `runs`, which must cover the rank's queries in order.
-
-    A call gathers at most `budget` keys, unless one run alone has more.
-    """
-    if np.array_equal(np.concatenate([run.keys for run in runs]), np.arange(key_count)):
-        return VarlenPlan([_make_call(runs, device, gathers=False)])
-    return VarlenPlan([_make_call(part, device, gathers=True) for part in _within_budget(runs, budget)])
+    """Return the kernel calls for `runs`, which must cover the rank's queries in order."""
+    shared, rest = split_shared(runs, copies_per_query=copies_per_query)
+    own = [(slice(run.start, run.start + run.length), run.keys) for run in rest]
+    levels = groupby(sorted(shared, key=attrgetter("level", "queries.start")), attrgetter("level"))
+    calls = [_make_call([(part.queries, part.keys) for part in level], device, False) for _, level in levels]
+    return VarlenPlan(_make_call(own, device, True), calls)
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan) -> Tensor:
@@ -60,128 +66,96 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan
     return output
 
 
-def kernel_forward(query: Tensor, key: Tensor, value: Tensor, runs: KernelCall) -> tuple[Tensor, ...]:
-    """Return FlashAttention's output, followed by what its backward pass needs.
+def kernel_forward(query: Tensor, key: Tensor, value: Tensor, call: KernelCall) -> tuple[Tensor, ...]:
+    """Return FlashAttention's output, its log-sum-exp as [heads, queries], and its unused random state.
 
     `query` and the output are [queries, heads, head_dim]. `key` and `value` are [gathered keys, kv_heads, head_dim].
     This calls the operator behind torch's `varlen_attn`, because that function would save the gathered copies.
     """
-    arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True, False
+    arguments = call.query_bounds, call.key_bounds, call.max_queries, call.max_keys, 0.0, call.is_causal, False
     return tuple(torch.ops.aten._flash_attention_forward(query, key, value, *arguments)[:4])
 
 
 def kernel_backward(
-    grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], runs: KernelCall
+    grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], call: KernelCall
 ) -> Sequence[Tensor]:
-    """Return the gradients of the query, key and value in `inputs`. `results` is what `kernel_forward` returned.
+    """Return the gradients of the query, key and value in `inputs`. `results` are shaped like `kernel_forward`'s.
 
     `grad` is the output's gradient, [queries, heads, head_dim]. The inputs have the shapes that `kernel_forward` takes,
     and each gradient is shaped like its input.
     """
     output, lse, *rng_state = results
-    arguments = runs.query_bounds, runs.key_bounds, runs.max_queries, runs.max_keys, 0.0, True
+    arguments = call.query_bounds, call.key_bounds, call.max_queries, call.max_keys, 0.0, call.is_causal
     return tuple(torch.ops.aten._flash_attention_backward(grad, *inputs, output, lse, *arguments, *rng_state))
 
 
-def check_varlen_attention(model: Architecture, device: torch.device) -> float:
-    """Compare the kernel with masked SDPA, and return the largest relative error. Raise RunError if it is too large.
-
-    torch does not promise the mask's alignment, and a top-left mask would give wrong results without an error.
-    """
-    shared = [QueryRun(0, 200, np.r_[:200]), QueryRun(200, 24, np.r_[:150, 200:224]), QueryRun(224, 1, np.r_[:9, 224])]
-    unshared = [QueryRun(0, 200, np.r_[:200]), QueryRun(200, 25, np.r_[200:225])]  # Its keys stay strided views.
-    shapes = model.softmax_cores
-    errors = [_relative_error(attention, runs, device) for attention in shapes for runs in (shared, unshared)]
-    error = torch.stack(errors).max().item()
-    if not error < 0.02:
-        raise RunError(f"it is {error:.0%} off SDPA on this GPU")
-    return error
+def _make_call(sequences: list[tuple[slice, Ints]], device: torch.device, is_causal: bool) -> KernelCall:
+    queries, keys = [np.r_[span] for span, _ in sequences], [own for _, own in sequences]
+    lengths = np.array([[len(own) for own in side] for side in (queries, keys)])
+    query_bounds, key_bounds = (to_device(np.r_[0, side.cumsum()].astype(np.int32), device) for side in lengths)
+    indices = _index(np.concatenate(queries), device), _index(np.concatenate(keys), device)
+    return KernelCall(*indices, query_bounds, key_bounds, int(lengths[0].max()), int(lengths[1].max()), is_causal)
 
 
-def _relative_error(attention: SelfAttention, runs: list[QueryRun], device: torch.device) -> Tensor:
-    """Return the largest error of the output and the gradients in bfloat16, against masked SDPA in float32."""
-    tokens, generator = runs[-1].start + runs[-1].length, torch.Generator().manual_seed(0)
-    head_axes = [attention.heads], [2, attention.kv_heads], [attention.heads]
-    shapes = [(tokens, *heads, attention.head_dim) for heads in head_axes]
-    query, key_value, grad = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
-
-    def results(attend: Any, plan: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        inputs = [tensor.to(dtype).requires_grad_() for tensor in (query.detach(), *key_value.unbind(1))]
-        output = attend(*inputs, plan)
-        return output, *torch.autograd.grad(output, inputs, grad.to(dtype))
-
-    # With this budget, the shared runs take two calls.
-    ours = results(varlen_attention, plan_runs(runs, tokens, device, budget=200), torch.bfloat16)
-    theirs = results(tree_attention, plan_blocks(runs, device), torch.float32)
-    pairs = zip(ours, theirs, strict=True)
-    return torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max()
+def _index(tokens: Ints, device: torch.device) -> Index:
+    return slice(int(tokens[0]), int(tokens[-1]) + 1) if (np.diff(tokens) == 1).all() else to_device(tokens, device)
 
 
-def _within_budget(runs: Sequence[QueryRun], budget: int) -> Iterator[Sequence[QueryRun]]:
-    start = keys = 0
-    for number, run in enumerate(runs):
-        if keys and keys + len(run.keys) > budget:
-            yield runs[start:number]
-            start, keys = number, 0
-        keys += len(run.keys)
-    yield runs[start:]
+def _take(tensor: Tensor, index: Index) -> Tensor:
+    return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
 
 
-def _make_call(runs: Sequence[QueryRun], device: torch.device, gathers: bool) -> KernelCall:
-    lengths = np.array([(run.length, len(run.keys)) for run in runs])
-    bounds = np.concatenate([[[0, 0]], lengths.cumsum(0)]).astype(np.int32)
-    return KernelCall(
-        slice(runs[0].start, runs[-1].start + runs[-1].length),
-        to_device(bounds[:, 0].copy(), device),
-        to_device(bounds[:, 1].copy(), device),
-        int(lengths[:, 0].max()),
-        int(lengths[:, 1].max()),
-        to_device(np.concatenate([run.keys for run in runs]), device) if gathers else None,
-    )
+def _add(total: Tensor, index: Index, part: Tensor) -> None:
+    if isinstance(index, slice):
+        total[index].add_(part)
+    else:
+        total.index_add_(0, index, part.to(total.dtype))
 
 
 def _gather(call: KernelCall, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if call.keys is None:
-        return query, key, value
-    return query[call.queries], key.index_select(0, call.keys), value.index_select(0, call.keys)
+    return _take(query, call.queries), _take(key, call.keys), _take(value, call.keys)
 
 
-def _scatter(total: Tensor | None, grad: Tensor, like: Tensor, call: KernelCall) -> Tensor:
-    """Add the gradients of the gathered copies to their sources' total, in float32, since many rows may share a key."""
-    if call.keys is None:
-        return grad
-    if total is None:
-        total = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
-    return total.index_add_(0, call.keys, grad.to(total.dtype))
-
-
-def _join(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+def _merge(output: Tensor, lse: Tensor, queries: Index, part: Tensor, part_lse: Tensor) -> None:
+    """Add the attention of some queries over further keys to `output`. Both log-sum-exps are [queries, heads]."""
+    earlier_lse = _take(lse, queries)
+    share = (part_lse - earlier_lse).sigmoid_().to(output.dtype)
+    output[queries] = torch.lerp(_take(output, queries), part, share[..., None], out=part)
+    lse[queries] = torch.logaddexp(earlier_lse, part_lse)
 
 
 class _VarlenAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan) -> Tensor:
-        results = [kernel_forward(*_gather(call, query, key, value), call) for call in plan.calls]
-        output = _join([result[0] for result in results])
-        ctx.save_for_backward(query, key, value, output, *(state for result in results for state in result[1:]))
-        ctx.calls = plan.calls
+        output, lse, *rng_state = kernel_forward(*_gather(plan.own, query, key, value), plan.own)
+        for call in plan.shared:
+            part, part_lse, *_ = kernel_forward(*_gather(call, query, key, value), call)
+            _merge(output, lse.T, call.queries, part, part_lse.T)
+            del part  # It would otherwise stay through the next call.
+        ctx.save_for_backward(query, key, value, output, lse, *rng_state)
+        ctx.plan = plan
         return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *states = ctx.saved_tensors
-        size, query_grads = len(states) // len(ctx.calls), []
-        key_total: Any = None
-        value_total: Any = None
-        for number, call in enumerate(ctx.calls):
-            results = output[call.queries], *states[number * size : (number + 1) * size]
-            query_grad, key_grad, value_grad = kernel_backward(
-                output_grad[call.queries].contiguous(), _gather(call, query, key, value), results, call
-            )
-            query_grads.append(query_grad)
-            key_total = _scatter(key_total, key_grad, key, call)
-            value_total = _scatter(value_total, value_grad, value, call)
-            del key_grad, value_grad  # They would otherwise stay through the next call.
-        key_total = key_total.to(key.dtype)
-        return _join(query_grads), key_total, value_total.to(value.dtype), None
+        query, key, value, output, lse, *rng_state = ctx.saved_tensors
+        own, shared = ctx.plan.own, ctx.plan.shared
+
+        def gradients(call: KernelCall) -> Sequence[Tensor]:
+            grad, own_output = (_take(tensor, call.queries).contiguous() for tensor in (output_grad, output))
+            results = own_output, _take(lse.T, call.queries).T.contiguous(), *rng_state
+            return kernel_backward(grad, _gather(call, query, key, value), results, call)
+
+        query_total, *grads = gradients(own)
+        if not shared and isinstance(own.keys, slice) and len(grads[0]) == len(key):
+            return query_total, *grads, None
+        # Many rows may share a key, and bfloat16 is too coarse for that sum.
+        totals = [key.new_zeros(x.shape, dtype=lse.dtype) for x in (key, value)]
+        for call in (own, *shared):
+            if call is not own:
+                query_grad, *grads = gradients(call)
+                _add(query_total, call.queries, query_grad)
+                del query_grad
+            for total in totals:
+                _add(total, call.keys, grads.pop(0))  # Each is freed at once.
+        return query_total, totals.pop(0).to(key.dtype), totals.pop(0).to(value.dtype), None

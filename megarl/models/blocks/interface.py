@@ -25,7 +25,7 @@ class Workload:
     value_bytes: int  # Of one activation value.
     tokens: int  # On this context-parallel rank.
     query_runs: int  # Runs of consecutive queries that attention computes.
-    gathered_keys: int  # Keys that it gathers for those runs. A shared prefix counts once for each run.
+    gathered_keys: int  # The keys of those runs. A shared prefix counts once for each run.
     longest_row: int
     uses_flash: bool  # FlashAttention, and not masked SDPA.
     expert_load: float  # The tokens that this rank's experts get, divided by an even share.

@@ -9,8 +9,9 @@ from megarl.models.blocks.interface import FUSED_NORM_KEYS, ActivationBytes, Blo
 from megarl.models.kernels import Kernels
 from megarl.models.weight_map import HfRows, LayerWeights, Weight
 
-# The keys that one FlashAttention call gathers, a shared prefix once for each row. More rows take more calls.
-MAX_GATHERED_KEYS = 2**18
+# A GPU copies a shared prefix's keys for each row while that makes at most this many copies for each query. Up to
+# there it moves fewer bytes than attending to the prefix apart, and merging the results.
+KEY_COPIES_PER_QUERY = 2
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ class _AttentionMemory:
         self._gathers_projection = work.layout.tp > attention.kv_heads
         self._gates = self._queries * attention.output_gate
         self._whole_projection = (self._queries + self._gates) * work.layout.tp + 2 * self._keys * attention.kv_heads
-        self._keys_in_call = min(work.gathered_keys, max(MAX_GATHERED_KEYS, work.longest_row))
-        self._has_several_calls = self._keys_in_call < work.gathered_keys
+        self._keys_in_call = min(work.gathered_keys, work.tokens * (work.layout.cp + KEY_COPIES_PER_QUERY))
+        self._has_several_calls = work.gathered_keys > work.tokens
 
     def saved(self) -> float:
         """Count the norm's output, the rotated queries, all CP ranks' keys and values, the output and its LSE."""
@@ -132,8 +133,8 @@ class _AttentionMemory:
         return saved + self._gates * (1 + 4 / work.value_bytes)  # The gated output, and the sigmoid in float32.
 
     def forward(self) -> float:
-        """Count one kernel call's gathered keys and values, and the calls' outputs before they are joined."""
-        return 2 * self._keys_in_call * self._key + self._queries * self._has_several_calls
+        """Count one kernel call's gathered keys and values, and a later call's queries and outputs while they merge."""
+        return 2 * self._keys_in_call * self._key + 3 * self._queries * self._has_several_calls
 
     def backward(self) -> float:
         """Return the largest of the kernel, the projection's all-gather, and the projections' gradients."""
@@ -156,8 +157,8 @@ class _AttentionMemory:
         if self._heads > self._kv_heads:  # It holds the keys' and values' gradients once for each query head.
             workspace += 2 * self._keys_in_call * self._query
         gathered = self._keys_in_call * self._key
-        # The sums of the earlier calls' gradients stay during a call.
-        workspace += self._key_gradients() * self._has_several_calls
+        # The earlier calls' gradients stay during a call, which gathers its queries, their outputs and gradients.
+        workspace += (self._key_gradients() + 4 * self._queries) * self._has_several_calls
         # The gathered keys and values have gradients too. After the kernel, one of those is cast to float32.
         return 4 * gathered + max(workspace, self._key_gradients())
 

@@ -160,7 +160,7 @@ def upload(packed: PackedRows, model: Model, route_counts: Tensor | None = None)
 
 def _attention_plan(packed: PackedRows, model: Model) -> VarlenPlan | CpuPlan | list[SdpaBlock]:
     if model.kernels.varlen_attention:
-        return plan_runs(packed.runs, packed.padded_size, model.device)
+        return plan_runs(packed.runs, model.device)
     return plan_cpu(packed.runs) if model.device.type == "cpu" else plan_blocks(packed.runs, model.device)
 
 
