@@ -17,6 +17,7 @@ from megarl.rollout.sources.choose import open_source
 from megarl.rollout.sources.ranks import Ranks
 from megarl.trainer.attention_kernel import choose_attention_kernel
 from megarl.trainer.collectives import gather_all
+from megarl.trainer.head_check import check_head
 from megarl.trainer.linear_attention_check import check_linear_attention
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def run_rank(
     try:
         choose_attention_kernel(job, device, report)
         check_linear_attention(job, device, report)
+        check_head(job, device, report)
         if job.placement.servers and (mismatch := grid_mismatch(job.config, job.model.architecture)):
             report(Notice(f"trainer and servers round weights differently: {mismatch}", warning=True))
         ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), gather_all)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -23,7 +23,7 @@ from megarl.models.lora import Lora, adapter_table
 from megarl.models.megatron_config import transformer_config
 from megarl.models.weight_map import Weight
 from megarl.models.weight_table import EMBEDDING, HEAD, weight_table
-from megarl.platform.megatron_patches import output_layer_without_apex
+from megarl.platform.megatron_patches import fuse_gradient_accumulation
 
 # The local spec has a module for each expert; Transformer Engine's grouped matmul numbers its weights.
 _EXPERT = re.compile(r"mlp\.experts\.(local_experts\.(?P<local>\d+)\.)?(?P<name>linear_fc\d\.weight)(?P<grouped>\d*)")
@@ -128,22 +128,25 @@ def build_model(
 ) -> Model:
     """Build this rank's chunks with uninitialized weights. `checkpoint.loading.load_model` fills them."""
     config = transformer_config(architecture, layout, dtype, recompute, kernels)
-    with output_layer_without_apex() if kernels.te else nullcontext():
-        chunks = [
-            GPTModel(
-                config,
-                decoder_spec(architecture, config, kernels, stage),
-                vocab_size=math.ceil(architecture.vocabulary / layout.tp) * layout.tp,
-                max_sequence_length=architecture.context,
-                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
-                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-                share_embeddings_and_output_weights=architecture.tied,
-                position_embedding_type="none",  # TreeAttention applies RoPE; see rope.py.
-                pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-                vp_stage=stage,
-            ).to(device)
-            for stage in (range(layout.vpp) if layout.vpp > 1 else [None])
-        ]
+    fuse_gradient_accumulation(device.type == "cuda")
+    chunks = [
+        GPTModel(
+            config,
+            decoder_spec(architecture, config, kernels, stage),
+            vocab_size=math.ceil(architecture.vocabulary / layout.tp) * layout.tp,
+            max_sequence_length=architecture.context,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=architecture.tied,
+            position_embedding_type="none",  # TreeAttention applies RoPE; see rope.py.
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+            vp_stage=stage,
+        ).to(device)
+        for stage in (range(layout.vpp) if layout.vpp > 1 else [None])
+    ]
+    if kernels.fused_accumulation and architecture.tied and layout.pp == 1:
+        # Megatron would pass a tied weight's two gradients through autograd. megarl's head adds its own directly.
+        chunks[0].shared_embedding_or_output_weight().zero_out_wgrad = False
     if architecture.value_head and chunks[-1].post_process:
         chunks[-1].output_layer = torch.nn.Linear(architecture.hidden, 1, bias=False, device=device, dtype=dtype)
     return Model(architecture, layout, chunks, device, kernels)

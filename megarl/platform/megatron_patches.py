@@ -6,12 +6,13 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
+from megarl.platform.accumulation import add_embedding_gradient, add_matmul
 from megarl.platform.torch_patches import treat_cpu_tensors_as_cuda
 
 # With no driver, flash_mla (which SGLang installs) raises on import, and Megatron would pick Transformer
@@ -44,12 +45,22 @@ def hide_unused_packages() -> None:
     _hide_packages(_HIDDEN_ON_GPU)
 
 
-def output_layer_without_apex() -> contextlib.AbstractContextManager[object]:
-    """Return a context in which a model of Transformer Engine layers can fuse gradient accumulation without apex.
+def fuse_gradient_accumulation(on_gpu: bool) -> None:
+    """Let Megatron's local layers add weight gradients straight to their float32 buffers, on any device.
 
-    Only the output layer's constructor asks for apex's kernel, and megarl's head never calls that layer.
+    Its linear layers need apex's kernel for that. Its embedding does so only for 3,073 to 8,192 tokens on a GPU.
     """
-    return mock.patch("megatron.core.tensor_parallel.layers._grad_accum_fusion_available", True)
+    layers: Any = importlib.import_module("megatron.core.tensor_parallel.layers")
+    if not (on_gpu and layers._grad_accum_fusion_available):
+        layers._grad_accum_fusion_available = True
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=lambda inputs, grad, total: add_matmul(
+                total, grad.flatten(0, -2).T, inputs.flatten(0, -2)
+            )
+        )
+    embedding: Any = importlib.import_module("megatron.core.fusions.fused_embedding_wgrad")
+    embedding.can_accumulate_embedding_wgrad = lambda *_: True
+    embedding.accumulate_embedding_wgrad = add_embedding_gradient
 
 
 @functools.cache

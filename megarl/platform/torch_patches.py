@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MIN_ONEDNN_ELEMENTS = 2**16  # For a smaller right operand, oneDNN's setup takes longer than it saves.
+MIN_ONEDNN_ELEMENTS = 2**16  # For a smaller matrix, oneDNN's setup takes longer than it saves.
 
 
 def treat_cpu_tensors_as_cuda() -> None:
@@ -49,7 +49,7 @@ def use_onednn_matmul() -> torch.library.Library:
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply [m, k] by [k, n], on oneDNN if the operands are large and float32, and otherwise on torch's kernel."""
     is_dense = right.is_contiguous() or right.T.is_contiguous()
-    if left.dtype == right.dtype == torch.float32 and len(left) and right.numel() >= _MIN_ONEDNN_ELEMENTS and is_dense:
+    if left.dtype == right.dtype == torch.float32 and len(left) and right.numel() >= MIN_ONEDNN_ELEMENTS and is_dense:
         result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
         return result
     return torch.mm(left, right, out=left.new_empty(0))  # `mm.out` is a separate operator, which is not overridden.

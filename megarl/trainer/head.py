@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.platform.accumulation import add_matmul, can_output_float32
+from megarl.trainer.logit_kernels import TORCH_KERNELS, LogitKernels
+
 
 @dataclass(frozen=True)
 class Head:
@@ -16,7 +19,7 @@ class Head:
     temperature: float
     chunk: int  # Positions whose logits exist at the same time.
     group: dist.ProcessGroup | None = None  # The tensor-parallel ranks, which shard the vocabulary.
-    has_mixed_matmul: bool = True  # Whether a bfloat16 matmul can output float32, as from compute capability 8.0.
+    kernels: LogitKernels = TORCH_KERNELS
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, kept: Tensor | None = None
@@ -24,7 +27,8 @@ class Head:
         """Return the targets' log-probs and the entropies, both [positions] and in at least float32.
 
         `hidden` is [positions, hidden], `weight` is this rank's [vocabulary shard, hidden] and `targets` is
-        [positions]. The gradient of `hidden` is this shard's part, which the caller must sum over the group.
+        [positions]. The gradient of `hidden` is this shard's part, which the caller must sum over the group. That of
+        `weight` is added to its `main_grad`, if Megatron has given it one.
         With `kept`, [positions, width] and padded with -1, each distribution is over those ids alone.
         """
         result: tuple[Tensor, Tensor] = _LogProbs.apply(hidden, weight, targets, kept, self)
@@ -34,42 +38,22 @@ class Head:
         """Return the first token id of this rank's vocabulary shard."""
         return self.group.rank() * len(weight) if self.group else 0
 
-    def logits(self, hidden: Tensor, weight: Tensor, kept: Tensor | None = None) -> Tensor:
-        """Return this shard's logits, [positions, vocabulary shard], divided by the temperature."""
-        if self.can_output_float32(hidden):
-            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    def logits(self, hidden: Tensor, weight: Tensor, kept: Tensor | None, part: slice) -> Tensor:
+        """Return this shard's logits at some positions, [positions, vocabulary shard], before the temperature."""
+        if can_output_float32(hidden):
+            logits = torch.mm(hidden[part], weight.T, out_dtype=torch.float32)
         else:
-            logits = (hidden @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
-        if self.temperature != 1:
-            logits /= self.temperature
+            logits = (hidden[part] @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
         # Padded vocabulary entries get no probability. With -inf, the entropy would be 0 * inf.
-        logits[:, max(self.vocabulary - self.first_id(weight), 0) :] = -1e9
+        impossible = -1e9 * self.temperature
+        logits[:, max(self.vocabulary - self.first_id(weight), 0) :] = impossible
         if kept is not None:
-            columns = kept.long() - self.first_id(weight)
-            is_local = (kept >= 0) & (columns >= 0) & (columns < len(weight))
-            columns = columns.where(is_local, 0)
-            values = logits.gather(1, columns).where(is_local, -1e9)
-            logits.fill_(-1e9).scatter_reduce_(1, columns, values, "amax")  # The others' ids all point at column 0.
+            columns = kept[part].long() - self.first_id(weight)
+            is_local = (kept[part] >= 0) & (columns >= 0) & (columns < len(weight))
+            columns = columns.where(is_local, 0)  # The others' ids all point at column 0.
+            values = logits.gather(1, columns).where(is_local, impossible)
+            logits.fill_(impossible).scatter_reduce_(1, columns, values, "amax")
         return logits
-
-    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right` to `total` in place.
-
-        `left` is [m, k] and `right` is [k, n]. `total` is [m, n], and may have a wider dtype.
-        """
-        if left.dtype == total.dtype:
-            total.addmm_(left, right)
-        elif self.can_output_float32(left):
-            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-        else:
-            total += left @ right
-
-    def can_output_float32(self, operand: Tensor) -> bool:
-        """Return whether a matmul of `operand` can output float32 directly.
-
-        cuBLAS accumulates in float32 anyway, and can skip the rounding. torch has no such kernel for a CPU.
-        """
-        return self.has_mixed_matmul and operand.is_cuda and operand.dtype == torch.bfloat16
 
     def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         """All-reduce a tensor in place over the vocabulary shards, and return it."""
@@ -78,12 +62,12 @@ class Head:
         return tensor
 
     def chunks(self, positions: int) -> list[slice]:
-        """Return the slices of positions that are computed together."""
-        return [slice(start, start + self.chunk) for start in range(0, positions, self.chunk)]
+        """Return the slices of positions that are computed together. Only the first may be short."""
+        return [slice(max(stop - self.chunk, 0), stop) for stop in range(positions, 0, -self.chunk)][::-1]
 
 
 class _LogProbs(torch.autograd.Function):
-    """Computes log-probs and entropies without saving the logits, which the backward pass recomputes."""
+    """Keeps the last chunk's logits for the backward pass, which starts with that chunk and recomputes the others."""
 
     @staticmethod
     def forward(
@@ -91,58 +75,52 @@ class _LogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         columns = targets - head.first_id(weight)
         is_local = (columns >= 0) & (columns < len(weight))
-        columns = columns.where(is_local, 0)[:, None]
-        sums = hidden.new_empty(4, len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        columns = columns.where(is_local, -1)[:, None]
+        sums = hidden.new_empty(len(hidden), 4, dtype=torch.promote_types(hidden.dtype, torch.float32))
+        ctx.last_logits = []
         for part in head.chunks(len(hidden)):
-            sums[:, part] = _shard_sums(head.logits(hidden[part], weight, _rows_of(kept, part)), columns[part])
+            ctx.last_logits.clear()  # Free a chunk's logits before the next are allocated.
+            ctx.last_logits.append(head.logits(hidden, weight, kept, part))
+            sums[part] = head.kernels.sums(ctx.last_logits[0], columns[part], head.temperature)
         # The shards are combined once for all chunks, after rescaling each one's sums to the global maximum.
-        local_max, total, weighted, chosen = sums
+        local_max, total, weighted, chosen = sums.T
         max_logit = head.all_reduce(local_max.clone(), dist.ReduceOp.MAX)
         shift = local_max - max_logit
         rescaled = total * shift.exp(), (weighted + shift * total) * shift.exp(), (chosen + shift) * is_local
         total, weighted, chosen = head.all_reduce(torch.stack(rescaled))
         entropy = total.log() - weighted / total
-        ctx.save_for_backward(hidden, weight, columns, is_local, entropy, total.log() + max_logit, kept)
-        ctx.head = head
+        ctx.save_for_backward(hidden, weight, columns, entropy, total.log() + max_logit, kept)
+        ctx.head, ctx.parameter = head, weight  # A saved tensor may come back without its attributes.
         ctx.set_materialize_grads(False)  # Without an entropy bonus, its term is skipped.
         return chosen - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, is_local, entropy, log_total, kept = ctx.saved_tensors
-        head = ctx.head
+        hidden, weight, columns, entropy, log_total, kept = ctx.saved_tensors
+        head, has_entropy = ctx.head, entropy_grad is not None
+        grads = logprob_grad, torch.zeros_like(entropy) if entropy_grad is None else entropy_grad
+        terms = torch.stack([log_total, entropy, *(grad / head.temperature for grad in grads)], 1)
 
-        def logit_grad(part: slice) -> Tensor:
-            logprobs: Tensor = head.logits(hidden[part], weight, _rows_of(kept, part)).sub_(log_total[part, None])
-            scale = logprob_grad[part, None] / head.temperature
-            if entropy_grad is None:
-                grad = logprobs.exp_().mul_(-scale)
-            else:  # d entropy / d logit = -p (log p + entropy)
-                slope = -entropy_grad[part, None] / head.temperature
-                grad = logprobs.exp().mul_(logprobs.add_(entropy[part, None]).mul_(slope).sub_(scale))
-            return grad.scatter_add_(1, columns[part], scale * is_local[part, None])
-
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=entropy.dtype) if ctx.needs_input_grad[1] else None  # Not in LoRA.
-        for part in head.chunks(len(hidden)):
-            grad = logit_grad(part).to(hidden.dtype)
+        hidden_grad, weight_grad = torch.empty_like(hidden), getattr(ctx.parameter, "main_grad", None)
+        if weight_grad is None and ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=entropy.dtype)
+        for part in reversed(head.chunks(len(hidden))):
+            logits = ctx.last_logits.pop() if ctx.last_logits else head.logits(hidden, weight, kept, part)
+            grad = head.kernels.gradient(
+                logits, columns[part], terms[part], head.temperature, has_entropy, hidden.dtype
+            )
+            del logits
             hidden_grad[part] = grad @ weight
-            if weight_grad is not None:
-                head.add_matmul(weight_grad, grad.T, hidden[part])
+            if weight_grad is not None:  # LoRA freezes the weight.
+                add_matmul(weight_grad, grad.T, hidden[part])
             del grad  # Free it before the next chunk's logits are allocated.
-        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), None, None, None
+        return hidden_grad, _for_autograd(ctx.parameter, weight_grad), None, None, None
 
 
-def _rows_of(kept: Tensor | None, part: slice) -> Tensor | None:
-    return None if kept is None else kept[part]
-
-
-def _shard_sums(logits: Tensor, columns: Tensor) -> Tensor:
-    """Return [4, positions]: the maximum logit, sum(exp(x)), sum(x exp(x)) and the target's x.
-
-    x is a logit minus that maximum. `logits` is overwritten.
-    """
-    max_logit = logits.amax(-1)
-    logits -= max_logit[:, None]
-    exps = logits.exp()
-    return torch.stack([max_logit, exps.sum(-1), exps.mul_(logits).sum(-1), logits.gather(1, columns)[:, 0]])
+def _for_autograd(weight: Any, grad: Tensor | None) -> Tensor | None:
+    """Return what the backward pass gives as the weight's gradient."""
+    if not hasattr(weight, "main_grad"):
+        return None if grad is None else grad.to(weight.dtype)
+    # Megatron starts the weight's reduction when autograd has a gradient for it. These zeros take no memory.
+    weight.grad_added_to_main_grad = True
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

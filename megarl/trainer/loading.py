@@ -19,6 +19,7 @@ from megarl.planning.scoring_models import ScoringModelSpec, scoring_kernels
 from megarl.trainer.collectives import run_on_all_ranks
 from megarl.trainer.head import Head
 from megarl.trainer.learner import Learner
+from megarl.trainer.logit_kernels import TORCH_KERNELS, compiled_kernels
 from megarl.trainer.model_runner import ModelRunner
 from megarl.trainer.scoring_models import FrozenModel
 from megarl.trainer.stop_poller import StopPoller
@@ -79,10 +80,10 @@ class ModelLoader:
         job = self._job
         return Head(
             vocabulary=model.architecture.vocabulary,
-            temperature=1.0 if job.config.algorithm.is_supervised else job.config.rollout.temperature,
+            temperature=job.loss_temperature,
             chunk=head_chunk(job.config, job.on_gpu),
             group=parallel_state.get_tensor_model_parallel_group(),
-            has_mixed_matmul=job.machines[0].capability >= (8, 0),
+            kernels=compiled_kernels() if job.kernels.compiled_head else TORCH_KERNELS,
         )
 
     def _learner(self, name: str, runner: ModelRunner, optim: OptimConfig, loss_name: str) -> Learner:

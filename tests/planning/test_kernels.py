@@ -40,10 +40,14 @@ def test_a_gpu_without_te_trains_on_the_local_layers(configure):
     assert chosen == ["TE layers, varlen attention", "local layers, varlen attention", "local layers, SDPA"]
 
 
-def test_gradient_accumulation_is_fused_by_te_or_by_apex(configure):
-    machines = [replace(H100, has_te=te, has_apex=apex) for te, apex in ((True, False), (False, True), (False, False))]
-    assert [choose_kernels(configure(), m, MODEL).fused_accumulation for m in machines] == [True, True, False]
-    assert not choose_kernels(configure("model.layers=local"), H100, MODEL).fused_accumulation
+def test_gradient_accumulation_is_fused_on_any_machine_unless_the_weights_are_frozen(configure):
+    assert all(choose_kernels(configure(), m, MODEL).fused_accumulation for m in (H100, Machine()))
+    assert not choose_kernels(configure("lora.rank=8"), H100, MODEL).fused_accumulation
+
+
+def test_the_head_is_compiled_on_a_gpu_unless_told_otherwise(configure):
+    cases = [(configure(), H100), (configure("model.head=torch"), H100), (configure(), Machine())]
+    assert [choose_kernels(*case, MODEL).compiled_head for case in cases] == [True, False, False]
 
 
 def test_delayed_scaling_keeps_gradients_in_e5m2_unless_told_otherwise(configure):

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from megarl.core.errors import UserError
 from megarl.platform.device import activate
+from megarl.trainer.logit_kernels import LogitKernels
 
 from .fake_delta_rule import FakeDeltaRule
 from .fake_gpu import DEVICE, FakeGpu
@@ -205,6 +206,14 @@ def _patch_kernels(gpu: FakeGpu) -> None:
         swiglu_back=one_kernel(lambda _, inputs: torch.empty_like(inputs)),
         weighted_swiglu_back=one_kernel(lambda _, *inputs: tuple(map(torch.empty_like, inputs))),
     )
+
+    # Compiled, each of the output layer's two formulas allocates only its result. The first reads the logits twice.
+    def sums(logits: Tensor, *_: Any) -> Tensor:
+        gpu.recorder.record_launch(logits.nbytes)
+        return logits.new_empty(len(logits), 4)
+
+    gradient = one_kernel(lambda logits, *others: torch.empty_like(logits, dtype=others[-1]))
+    _replace(sys.modules["megarl.trainer.loading"], compiled_kernels=lambda: LogitKernels(one_kernel(sums), gradient))
 
     attention: Any = sys.modules["megarl.models.attention.varlen"]
 

@@ -18,6 +18,7 @@ from megarl.planning.memory import host_bytes, peak_trainer_bytes
 from megarl.planning.placement import count_ranks, place
 from megarl.planning.plan import planned_machine
 from megarl.planning.scoring_models import has_frozen_experts, policy_layout, scoring_model_specs
+from megarl.planning.token_budget import token_budget, with_max_tokens
 
 _LINES_SHOWN = 12
 
@@ -84,7 +85,7 @@ def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, li
     asked, placement = choose_kernels(config, machine, model), place(config, gpus, layout.ranks, spread=False)
     if placement.servers:
         check_servers(config, model, machine)
-    kernels, notes = replace(asked, te=False, fused_accumulation=False, fp8_recipe=None), []
+    kernels, notes = replace(asked, te=False, fp8_recipe=None), []
     if asked.te:
         notes.append("Rehearsed on Megatron's local layers: Transformer Engine's need a GPU.")
     if asked.fp8_recipe:
@@ -94,6 +95,7 @@ def planned_job(config: Config, model: Architecture, gpus: int) -> tuple[Job, li
     replays = bool(config.train.routing_replay and model.experts)
     train, own_layers = replace(config.train, routing_replay=replays), replace(config.model, layers="local")
     config = replace(config, train=train, model=own_layers)
+    config = with_max_tokens(config, token_budget(config, model, layout, machine, placement).most)
     folder, machines = ModelFolder(Path(config.model.path), model, False), (machine,) * config.cluster.nodes
     if config.teacher.url:
         config = replace(config, teacher=TeacherConfig())

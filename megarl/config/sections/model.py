@@ -35,6 +35,11 @@ class ModelConfig:
         "Train Qwen3.5's gated delta-net with the kernel of flash-linear-attention (`fla`), or in plain `torch`. "
         "`auto` is `fla` on a GPU, and otherwise `torch`.",
     )
+    head: Literal["auto", "torch"] = setting(
+        "auto",
+        "Choose how the trainer turns logits into log-probs. `auto` compiles that work on a GPU, and checks it at "
+        "start-up. `torch` leaves it uncompiled, as it is on a CPU.",
+    )
 
 
 @dataclass

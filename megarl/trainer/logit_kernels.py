@@ -1,0 +1,86 @@
+"""The output layer's elementwise work on a chunk of logits: plain torch, or the same formulas compiled.
+
+Liger's, Apple's and Transformer Engine's fused cross-entropy kernels give no gradient of the entropy.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from megarl.planning.hardware import HEAD_BLOCK_ELEMENTS
+
+
+def shard_sums(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    """Return [positions, 4]: the largest logit, sum(exp(x)), sum(x exp(x)) and the target's x, all at the temperature.
+
+    x is a logit minus the largest. `logits` is [positions, vocabulary shard]. `columns` is [positions, 1], and -1
+    where the target is in another shard.
+    """
+    largest = logits.amax(1, keepdim=True)
+    shifted = (logits - largest).div_(temperature)
+    exps, chosen = shifted.exp(), (logits.gather(1, columns.clamp(min=0)) - largest) / temperature
+    total = exps.sum(1, keepdim=True)
+    return torch.cat([largest / temperature, total, exps.mul_(shifted).sum(1, keepdim=True), chosen], 1)
+
+
+def logit_gradient(
+    logits: Tensor, columns: Tensor, terms: Tensor, temperature: float, has_entropy: bool, dtype: torch.dtype
+) -> Tensor:
+    """Return the gradient of the logits, in `dtype`.
+
+    `terms` is [positions, 4]: the log of the softmax's denominator, the entropy, and the gradients of the target's
+    log-prob and of the entropy, both divided by the temperature.
+    """
+    log_total, entropy, logprob_grad, entropy_grad = terms.split(1, 1)
+    logprobs = (logits / temperature).sub_(log_total)
+    # d entropy / d logit = -p (log p + entropy)
+    slope = torch.addcmul(logprob_grad, logprobs + entropy, entropy_grad) if has_entropy else logprob_grad
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    return torch.where(is_target, logprob_grad, 0).addcmul_(logprobs.exp_(), slope, value=-1).to(dtype)
+
+
+@dataclass(frozen=True)
+class LogitKernels:
+    """`shard_sums` and `logit_gradient` for a whole chunk. The second may overwrite the logits."""
+
+    sums: Callable[[Tensor, Tensor, float], Tensor]
+    gradient: Callable[[Tensor, Tensor, Tensor, float, bool, torch.dtype], Tensor]
+
+
+@cache
+def compiled_kernels() -> LogitKernels:
+    """Return the formulas as kernels that hold no temporary of the logits' size. They compile at their first use."""
+    # Without `deterministic`, the order of a sum would be chosen by timing, and could differ after a resume.
+    sums, gradient = (
+        torch.compile(function, dynamic=True, fullgraph=True, options={"deterministic": True})
+        for function in (shard_sums, logit_gradient)
+    )
+    # The small inputs are copied, since the compiler would specialize on the size of the tensor that they are views of.
+    return LogitKernels(
+        lambda logits, columns, *rest: sums(logits, columns.clone(), *rest),
+        lambda logits, columns, terms, *rest: gradient(logits, columns.clone(), terms.clone(), *rest),
+    )
+
+
+def _blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    rows = max(HEAD_BLOCK_ELEMENTS[logits.device.type] // logits.shape[1], 1)
+    return zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)
+
+
+def _sums_in_blocks(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    return torch.cat([shard_sums(block, own, temperature) for block, own in _blocks(logits, columns)])
+
+
+def _gradient_in_blocks(
+    logits: Tensor, columns: Tensor, terms: Tensor, temperature: float, has_entropy: bool, dtype: torch.dtype
+) -> Tensor:
+    grad = logits if logits.dtype == dtype else torch.empty_like(logits, dtype=dtype)
+    for block, own_columns, own_terms, result in _blocks(logits, columns, terms, grad):
+        result.copy_(logit_gradient(block, own_columns, own_terms, temperature, has_entropy, logits.dtype))
+    return grad
+
+
+TORCH_KERNELS = LogitKernels(_sums_in_blocks, _gradient_in_blocks)
