@@ -59,7 +59,10 @@ def _describe(result: dict[str, Any]) -> list[str]:
     if "problem" in result:
         lines.append(f"The config's layout cannot run: {result['problem']}")
     else:
-        lines.append(f"{settings(result['layout'])} {'fits' if result['fits'] else 'does not fit'}. GiB on a GPU:")
+        verdict = "fits" if result["fits"] else "does not fit"
+        lines.append(
+            f"{settings(result['layout'])} {verdict}, at train.max_tokens={result['max_tokens']}. GiB on a GPU:"
+        )
         lines += [f"  {name:<8}{sum(p.values()) / GIB:6.1f}  {sizes(p)}" for name, p in result["memory"].items()]
         lines.append(f"GiB of host memory on a node: {sizes(result['host_memory'])}")
     lines += _describe_servers(result)

@@ -16,7 +16,7 @@ from megarl.models.architecture import Architecture, Layer
 from megarl.models.blocks.interface import Workload
 from megarl.models.layout import Layout
 from megarl.planning.batch_shapes import BatchShape, fullest_batches
-from megarl.planning.hardware import head_chunk
+from megarl.planning.hardware import HEAD_BLOCK_ELEMENTS, head_chunk
 from megarl.planning.scoring_models import scoring_model_specs
 
 _LOSS_BYTES = 256  # For each slot of [rows, longest response]: an objective's intermediate values and gradients.
@@ -144,8 +144,6 @@ class _MicroBatchMemory:
         self._predictions = min(batch.predictions, work.tokens)
         self._loss_slots = batch.rows * largest.response
         self._vocabulary = math.ceil(model.vocabulary / layout.tp)
-        # The size of the embedding's gradient, and of the output layer's. LoRA freezes both.
-        self._embedding = 0 if config.lora.rank else self._vocabulary * model.hidden * value_bytes
 
     def gather_buffer(self) -> float:
         """Count Megatron's all-gather buffer for sequence parallelism."""
@@ -177,11 +175,10 @@ class _MicroBatchMemory:
     def training(self) -> float:
         """Return the peak of temporary tensors in a pass with gradients."""
         layer = max(map(self._backward_of, self._layers), default=0)
-        embedding = (2 * self._hidden + self._embedding) * self._is_first
-        # The head's gradient of a tied weight waits for the embedding's, and their sum is a third tensor.
-        tied = self._embedding * (self._model.tied and self._layout.pp == 1)
+        # The embedding's gradient for each token, and its sums by id, also in float32.
+        embedding = (3 + 4 / self._value_bytes) * self._hidden * self._is_first
         head = max(self._head_forward(), self._head_backward(), self._value_head()) * self._is_last
-        return self._pipeline_messages() + max(layer + tied, embedding + 2 * tied, head)
+        return self._pipeline_messages() + max(layer, embedding, head)
 
     def scoring(self) -> float:
         """Return the peak of a pass without gradients."""
@@ -219,14 +216,16 @@ class _MicroBatchMemory:
         return self._residual + self._hidden * (1 + trained_share) + _LOSS_BYTES * self._loss_slots
 
     def _head_forward(self) -> float:
-        return self._head_inputs() + 2 * self._logits()
+        return self._head_inputs() + self._logits() + self._uncompiled_head()
 
     def _head_backward(self) -> float:
-        """Count the weight's float32 gradient, plus a chunk's logits with their gradient or the final cast."""
-        is_bf16 = self._value_bytes < 4
-        copies = 2 if self._config.needs().entropy_gradient else 1.5 if is_bf16 else 1
-        temporary = max(copies * self._logits(), self._embedding * is_bf16)
-        return self._head_inputs() + self._embedding * 4 / self._value_bytes + temporary
+        """Count a chunk's logits with their gradient, and the gradient of the trained positions."""
+        positions = self._hidden * self._predictions / self._work.tokens
+        return self._head_forward() + self._logits() * self._value_bytes / 4 + positions
+
+    def _uncompiled_head(self) -> float:
+        """Count the temporaries of one block of logits."""
+        return 4 * min(self._logits(), 4 * HEAD_BLOCK_ELEMENTS["cuda"]) * (self._config.model.head == "torch")
 
     def _value_head(self) -> float:
         """Count a critic's float32 copy of the trained positions, and its gradient."""

@@ -54,6 +54,7 @@ def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape
 
 def _fullest_of_task(config: Config, layout: Layout, row: int) -> list[BatchShape]:
     multiple, rollout = layout.token_multiple, config.rollout
+    assert config.train.max_tokens != "auto", "`token_budget` resolves it first."
     budget = max(config.train.max_tokens * layout.cp // multiple, 1) * multiple
     samples = rollout.samples if config.train.share_prefixes else 1
     # An episode's turns lie on one path of the tree, so they count as one long response.

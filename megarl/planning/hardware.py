@@ -11,6 +11,8 @@ from megarl.models.kernels import Kernels
 FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8")
 # Each shard of a packed micro-batch must be a multiple of this many tokens. Blockwise all-gathers blocks of 128.
 FP8_TOKEN_MULTIPLE = {None: 1, "delayed": 16, "tensorwise": 16, "blockwise": 128, "mxfp8": 32}
+# The logits that the uncompiled head works on at once. A CPU's temporaries then stay in its cache.
+HEAD_BLOCK_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
 _NO_TE = "Transformer Engine, which is not installed. Use the Docker image, or `make install-te`"
 
 
@@ -98,7 +100,8 @@ def choose_kernels(config: Config, machine: Machine, model: Architecture) -> Ker
         flash_attention_4=uses_varlen and has_hopper and attention != "fa2",
         fla=bool(model.linear_attention) and _uses_fla(config, machine, is_bf16),
         gpu_fusions=on_gpu,
-        fused_accumulation=(uses_te or (on_gpu and machine.has_apex)) and not config.lora.rank,
+        fused_accumulation=not config.lora.rank,
+        compiled_head=on_gpu and config.model.head == "auto",
         fp8_recipe=fp8.recipe,
         # Delayed scales come from earlier micro-batches, and RL's gradients vary too widely for E4M3's range.
         fp8_format=("hybrid" if fp8.recipe == "delayed" else "e4m3") if fp8.format == "auto" else fp8.format,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from megarl.checkpoint.model_folder import ModelFolder
@@ -16,6 +17,7 @@ from megarl.models.lora import Lora
 from megarl.planning.hardware import Machine, server_concurrency, weight_dtype
 from megarl.planning.lora import plan_lora, why_merged
 from megarl.planning.placement import Placement
+from megarl.planning.token_budget import TokenBudget, token_budget
 from megarl.tracking.run_folder import RunFolder
 
 _TASK_KEYS = ("weight", "counted", "data_id")
@@ -138,6 +140,16 @@ class Job:
     def dtype(self) -> str:
         """`model.dtype`, with `auto` resolved."""
         return weight_dtype(self.config, self.on_gpu)
+
+    @cached_property
+    def token_budget(self) -> TokenBudget:
+        """`train.max_tokens`, with `auto` resolved."""
+        return token_budget(self.config, self.model.architecture, self.layout, self.machines[0], self.placement)
+
+    @property
+    def loss_temperature(self) -> float:
+        """What the trainer divides the logits by."""
+        return 1.0 if self.config.algorithm.is_supervised else self.config.rollout.temperature
 
     @property
     def engine(self) -> str:

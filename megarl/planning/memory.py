@@ -22,6 +22,8 @@ from megarl.planning.scoring_models import ScoringModelSpec, scoring_model_specs
 GIB = 2**30
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 Bytes = dict[str, int]  # Sizes by the name of the part, as `megarl plan` prints them.
+USABLE_GPU_FRACTION = 0.95  # The rest is left for fragmentation.
+_RUNTIME_BYTES = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
 _UNEVEN_ROUTING = 1.5  # The assumed tokens of the busiest rank's experts, divided by an even share.
 
 
@@ -103,11 +105,31 @@ def trainer_bytes(
     return parts
 
 
-def uneven_routing_bytes(config: Config, model: Architecture, layout: Layout, stage: int, row: int) -> int:
-    """Return an allowance on top of `trainer_bytes` for a rank whose experts get more than their share of tokens."""
-    loads = min(_UNEVEN_ROUTING, layout.ep), 1
-    uneven, even = (sum(trainer_bytes(config, model, layout, stage, row, load).values()) for load in loads)
-    return uneven - even
+def update_bytes(config: Config, model: Architecture, layout: Layout, stage: int, row: int) -> Bytes:
+    """Return `trainer_bytes`, with an allowance for a rank whose experts get more than their share of tokens."""
+    parts = trainer_bytes(config, model, layout, stage, row)
+    if model.experts:
+        uneven = trainer_bytes(config, model, layout, stage, row, min(_UNEVEN_ROUTING, layout.ep))
+        parts["uneven_routing_estimate"] = sum(uneven.values()) - sum(parts.values())
+    return parts
+
+
+def runtime_bytes(is_shared: bool) -> int:
+    """Return the allowance for what the processes on a GPU hold outside torch's allocator."""
+    return _RUNTIME_BYTES * (1 + is_shared)
+
+
+def distinct_stages(config: Config, model: Architecture, layout: Layout) -> list[int]:
+    """Return the pipeline stages that can need the most memory.
+
+    Of the middle stages with the same layers, the first has the most micro-batches in flight.
+    """
+    frozen = [(spec.architecture, spec.layout) for spec in scoring_model_specs(config, model, layout)]
+    kinds = []
+    for stage in range(layout.pp):
+        layers = [each.layers[chunk] for each, own in [(model, layout), *frozen] for chunk in own.chunk_layers(stage)]
+        kinds.append((stage == 0, stage == layout.pp - 1, layers))
+    return sorted({kinds.index(kind) for kind in kinds})
 
 
 def loading_bytes(config: Config, model: Architecture, layout: Layout, stage: int) -> Bytes:

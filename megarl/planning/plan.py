@@ -18,22 +18,23 @@ from megarl.planning.flops import GPUS
 from megarl.planning.hardware import Machine, choose_kernels
 from megarl.planning.memory import (
     GIB,
+    USABLE_GPU_FRACTION,
     Bytes,
+    distinct_stages,
     host_bytes,
     loading_bytes,
     peak_trainer_bytes,
     push_bytes,
-    trainer_bytes,
-    uneven_routing_bytes,
+    runtime_bytes,
+    update_bytes,
 )
 from megarl.planning.placement import Placement, count_ranks, place
-from megarl.planning.scoring_models import has_frozen_experts, policy_layout, scoring_model_specs
+from megarl.planning.scoring_models import has_frozen_experts, policy_layout
 from megarl.planning.server_layout import divisors
 from megarl.planning.server_plan import ServerPlan, fitting_servers, plan_servers
+from megarl.planning.token_budget import token_budget, with_max_tokens
 
 _DEFAULT_GPUS_PER_NODE = 8
-_RUNTIME_BYTES = 4 * GIB  # A process's CUDA context, NCCL's buffers and workspaces.
-_USABLE_FRACTION = 0.95  # The rest is left for fragmentation.
 
 
 def spread_gpus(config: Config, gpus: int | None) -> int:
@@ -111,6 +112,7 @@ class _Planner:
         phases, host = self._phases(config, layout), host_bytes(config, model, layout, placement.is_shared)
         return {
             "layout": _sizes(layout),
+            "max_tokens": config.train.max_tokens,
             "memory": phases,
             "host_memory": {name: size * placement.max_ranks_per_node() for name, size in host.items()},
             "trainer_bytes": peak_trainer_bytes(config, model, layout, longest_row(config, model), placement),
@@ -133,27 +135,26 @@ class _Planner:
         return sorted(found, key=lambda f: (f["ep"] > node, f["tp"] * f["pp"] * f["cp"], f["cp"], f["pp"], f["ep"]))
 
     def _with(self, parallel: ParallelConfig) -> tuple[Config, Layout]:
-        """Return the config with these sizes, and its layout. Raise UserError if it cannot run."""
+        """Return the config with these sizes and their `train.max_tokens`, and its layout.
+
+        Raise UserError if it cannot run.
+        """
         config = replace(self.config, parallel=parallel)
         layout = policy_layout(config, self.model, self._ranks, on_gpu=True)
         choose_kernels(config, self.machine, self.model)
-        return config, layout
+        budget = token_budget(config, self.model, layout, self.machine, self._placement)
+        return with_max_tokens(config, budget.most), layout
 
     def _phases(self, config: Config, layout: Layout) -> dict[str, Bytes]:
         """Return the memory of each phase of a run, on the pipeline stage that needs the most in it."""
         model, row, is_shared = self.model, longest_row(config, self.model), self._placement.is_shared
-        runtime = {"runtime_estimate": _RUNTIME_BYTES * (1 + is_shared)}
-        stages = _distinct_stages(config, model, layout)
+        runtime = {"runtime_estimate": runtime_bytes(is_shared)}
+        stages = distinct_stages(config, model, layout)
 
         def worst_stage(parts: Callable[[int], Bytes]) -> Bytes:
             return max(map(parts, stages), key=lambda stage: sum(stage.values())) | runtime
 
-        def update(stage: int) -> Bytes:
-            parts = trainer_bytes(config, model, layout, stage, row)
-            if model.experts:
-                parts["uneven_routing_estimate"] = uneven_routing_bytes(config, model, layout, stage, row)
-            return parts
-
+        update = partial(update_bytes, config, model, layout, row=row)
         phases = {"loading": worst_stage(partial(loading_bytes, config, model, layout)), "update": worst_stage(update)}
         if servers := self.servers:
             weights = {"server_weights": servers.weight_bytes}
@@ -173,20 +174,7 @@ class _Planner:
 
     @property
     def _usable_bytes(self) -> float:
-        return _USABLE_FRACTION * self.machine.gpu_bytes
-
-
-def _distinct_stages(config: Config, model: Architecture, layout: Layout) -> list[int]:
-    """Return the pipeline stages that can need the most memory.
-
-    Of the middle stages with the same layers, the first has the most micro-batches in flight.
-    """
-    frozen = [(spec.architecture, spec.layout) for spec in scoring_model_specs(config, model, layout)]
-    kinds = []
-    for stage in range(layout.pp):
-        layers = [each.layers[chunk] for each, own in [(model, layout), *frozen] for chunk in own.chunk_layers(stage)]
-        kinds.append((stage == 0, stage == layout.pp - 1, layers))
-    return sorted({kinds.index(kind) for kind in kinds})
+        return USABLE_GPU_FRACTION * self.machine.gpu_bytes
 
 
 def _sizes(layout: Layout) -> dict[str, int]:

@@ -13,6 +13,7 @@ from megarl.core.records import Floats, Ints, Rollout, Row
 from megarl.core.sampling_masks import SAMPLING_LOGPROBS, check_mask
 from megarl.models.megatron_model import Model
 from megarl.planning.flops import Flops
+from megarl.planning.token_budget import TokenBudget
 from megarl.trainer.batching.loader import MicroBatchLoader
 from megarl.trainer.batching.microbatch import MicroBatch
 from megarl.trainer.batching.packing import Plan, plan_microbatches
@@ -50,7 +51,8 @@ class LocalBatch:
 class StepData:
     """A rollout, with the metrics of training on it. Its methods are collectives unless they say otherwise."""
 
-    def __init__(self, rollout: Rollout, policy: Model, config: TrainConfig) -> None:
+    def __init__(self, rollout: Rollout, policy: Model, config: TrainConfig, budget: TokenBudget) -> None:
+        self._budget = budget
         self.rollout, self.index, self._policy, self._config = rollout, rollout.index, policy, config
         self.nonempty_rows = np.flatnonzero(self.index.output_length)
         self.output_tokens = int(self.index.output_length.sum())
@@ -70,9 +72,8 @@ class StepData:
         """
         config, layout, flops = self._config, self._policy.layout, Flops.of(self._policy.architecture)
         with self.metrics.timing("time/packing"):
-            plan = plan_microbatches(
-                self.index, rows, layout, config.max_tokens, config.share_prefixes, units, flops.pair / flops.token
-            )
+            most, usual, pair_cost = self._budget.most, self._budget.usual, flops.pair / flops.token
+            plan = plan_microbatches(self.index, rows, layout, most, config.share_prefixes, units, pair_cost, usual)
             local = rows_by_rank(plan)[parallel_state.get_data_parallel_rank()].tolist()
             fetched = run_on_all_ranks(self._fetch, local)
         return LocalBatch(plan, dict(zip(local, fetched, strict=True)), config.sampling_mask)

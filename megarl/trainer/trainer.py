@@ -48,6 +48,7 @@ class Trainer:
 
     def __init__(self, job: Job, device: torch.device, stop_poller: StopPoller | None = None) -> None:
         self._config, algorithm = job.config, job.config.algorithm
+        self._budget = job.token_budget
         self._objective = call_plugin("algorithm.objective", lambda: make_objective(algorithm))
         self._estimator = call_plugin("algorithm.advantage", lambda: make_estimator(algorithm))
         needs = job.config.needs(self._objective.needs)
@@ -72,7 +73,7 @@ class Trainer:
 
         No weight changes. `step` counts from 1, and sets the learning rate and the clip range.
         """
-        config, data = self._config, StepData(rollout, self.policy.model, self._config.train)
+        config, data = self._config, StepData(rollout, self.policy.model, self._config.train, self._budget)
         algorithm = with_declared_defaults(config.algorithm, self._objective)
         self._objective.config = with_scheduled_clip(algorithm, step, total_steps)
         lr = learning_rate(config.optim, step, total_steps)
@@ -107,7 +108,7 @@ class Trainer:
 
     def negative_log_likelihood(self, rows: Rollout) -> float:
         """Return the policy's mean loss over the output tokens of held-out rows."""
-        data = StepData(rows, self.policy.model, self._config.train)
+        data = StepData(rows, self.policy.model, self._config.train, self._budget)
         logprobs = data.forward(self.policy.runner, data.distribute(data.nonempty_rows)).local_values.values()
         # Ranks that hold the same rows add to the sum and to the count alike.
         total, tokens = all_reduce([sum(own.sum(dtype=float) for own in logprobs), sum(map(len, logprobs))])

@@ -90,7 +90,7 @@ def test_skipping_equal_pipeline_stages_changes_no_figure(settings, configure, m
 
     config = configure(f"{settings} data.max_prompt_tokens=512")
     skipping = plan.plan(config, MOE, "H100", 8)
-    monkeypatch.setattr(plan, "_distinct_stages", lambda config, model, layout: range(layout.pp))
+    monkeypatch.setattr(plan, "distinct_stages", lambda config, model, layout: range(layout.pp))
     assert skipping["fits"] and skipping == plan.plan(config, MOE, "H100", 8)
 
 

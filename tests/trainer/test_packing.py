@@ -110,6 +110,16 @@ def test_groups_stay_whole_unless_the_budget_or_an_idle_rank_splits_them(budget,
     assert [build_tree([inputs[row] for row in batch], True).size for rank in plan for batch in rank] == sizes
 
 
+@pytest.mark.parametrize(
+    ("prompt", "most", "sizes"), [(100, 400, [180] * 2), (100, 140, [140] * 4), (1, 400, [41] * 4)]
+)
+def test_a_micro_batch_passes_its_usual_size_only_to_share_much(prompt, most, sizes):
+    groups = [samples(np.full(prompt, n)) for n in range(2)]
+    inputs = [row.input_ids for rows in groups for row in rows]
+    (batches,) = plan_microbatches(index_of(groups), np.arange(16), layout(), most, True, usual_tokens=41)
+    assert [build_tree([inputs[row] for row in batch], True).size for batch in batches] == sizes
+
+
 def test_a_prefix_common_to_several_groups_counts_once():
     groups = [samples(np.array([*[9] * 100, n]), count=2, length=5) for n in range(6)]
     (batches,) = plan_microbatches(index_of(groups), np.arange(12), layout(), 100 + 6 * 9, True)

@@ -76,7 +76,6 @@ def run_megarl(work: dict[str, Any], folder: Path) -> tuple[list[Metrics], float
         "reward": {"path": str(folder / "reward.py")},
         "algorithm": {"aggregation": "token-mean"},
         "rollout": sizes | {"ignore_eos": True},
-        "train": {"max_tokens": 640},
         "optim": {"lr": work["lr"]},
         "run": {"steps": work["steps"]},
     }

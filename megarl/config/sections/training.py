@@ -19,10 +19,11 @@ class TrainConfig:
     passes: int = setting(
         1, "Go through each rollout's mini-batches this many times, in the same order. A critic does too.", at_least=1
     )
-    max_tokens: int = setting(
-        8192,
+    max_tokens: int | Auto = setting(
+        "auto",
         "Pack at most this many tokens into a micro-batch, for each context-parallel rank. A longer row runs alone. "
-        "This changes speed and memory, not the result.",
+        "This changes speed and memory, not the result. `auto` is [the fastest size that "
+        "fits](memory.md#the-size-of-micro-batches).",
         at_least=1,
     )
     share_prefixes: bool = setting(

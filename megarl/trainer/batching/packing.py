@@ -15,6 +15,7 @@ from megarl.models.layout import Layout
 
 # Two pieces are joined only if that saves this fraction of the smaller one, since separate pieces balance better.
 _MIN_SAVING = 1 / 32
+_LARGE_SAVING = 1 / 8  # It outweighs what a CPU loses on a micro-batch that does not fit its cache.
 # Micro-batches to aim at for each pipeline stage after the first. The pipeline bubble is then a ninth of the time.
 _MICROBATCHES_PER_STAGE = 8
 
@@ -63,11 +64,13 @@ def plan_microbatches(
     share_prefixes: bool,
     units: Ints | None = None,
     pair_cost: float = 0,
+    usual_tokens: int | None = None,
 ) -> Plan:
     """Return each data-parallel rank's micro-batches, which together hold each of `rows` once.
 
     Every rank gets the same number of micro-batches, or collectives would hang, so some may be empty. A micro-batch
-    has at most `max_tokens` for each context-parallel rank, unless one of its rows alone is that long.
+    has at most `max_tokens` for each context-parallel rank, unless one of its rows alone is that long. It has more
+    than `usual_tokens` only to keep together rows that share much.
 
     `units` gives each of the index's rows a number. Rows with the same number go into one micro-batch, provided that
     every unit fits and no rank is left idle. `pair_cost` is the FLOPs of one query attending to one key, divided by
@@ -75,13 +78,14 @@ def plan_microbatches(
     """
     if not len(rows):
         return [[] for _ in range(layout.dp)]
-    budget = max_tokens * layout.cp // layout.token_multiple * layout.token_multiple
+    multiple = layout.token_multiple
+    most, budget = (size * layout.cp // multiple * multiple for size in (max_tokens, usual_tokens or max_tokens))
     ordered = _SortedRows(index, rows, units, share_prefixes, pair_cost)
     pieces = ordered.units
-    keeps_units = units is not None and len(pieces) >= layout.dp and max(map(ordered.tokens, pieces)) <= budget
+    keeps_units = units is not None and len(pieces) >= layout.dp and max(map(ordered.tokens, pieces)) <= most
     if not keeps_units:
         ordered = ordered if units is None else _SortedRows(index, rows, None, share_prefixes, pair_cost)
-        pieces = _subtrees(ordered, budget)
+        pieces = _subtrees(ordered, budget, most)
     # The interleaved schedule takes micro-batches in rounds of one for each pipeline rank.
     round_size = layout.dp * (layout.pp if layout.vpp > 1 else 1)
     needed = sum(min(ordered.tokens(piece) / max(budget, 1), 1) for piece in pieces)
@@ -99,10 +103,11 @@ def plan_microbatches(
     return _assign_to_ranks(min(packings, key=len), ordered, layout.dp)
 
 
-def _subtrees(ordered: _SortedRows, budget: int) -> list[range]:
+def _subtrees(ordered: _SortedRows, budget: int, most: int) -> list[range]:
     """Cut the rows into subtrees, by joining the neighbours with the longest common prefix first, while they fit.
 
-    Neighbours that stay in different subtrees each compute their common prefix.
+    Neighbours that stay in different subtrees each compute their common prefix. Where that is a large share of
+    their tokens, a subtree may grow past `budget`, up to `most`.
     """
     count = len(ordered.rows)
     stop_of, start_of = {n: n + 1 for n in range(count)}, {n + 1: n for n in range(count)}
@@ -112,7 +117,8 @@ def _subtrees(ordered: _SortedRows, budget: int) -> list[range]:
             break
         start, stop = start_of[boundary], stop_of[boundary]
         costs = ordered.tokens(range(start, boundary)), ordered.tokens(range(boundary, stop))
-        if saved >= min(costs) * _MIN_SAVING and sum(costs) - saved <= max(budget, *costs):
+        limit = most if saved >= min(costs) * _LARGE_SAVING else budget
+        if saved >= min(costs) * _MIN_SAVING and sum(costs) - saved <= max(limit, *costs):
             del start_of[boundary], stop_of[boundary]
             stop_of[start], start_of[stop] = stop, start
     return [range(start, stop) for start, stop in stop_of.items()]
