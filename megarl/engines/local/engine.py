@@ -23,26 +23,16 @@ from megarl.core.records import GroupAddress, Ints, Row, Sampling, TensorSpec
 from megarl.engines.interface import EngineSettings
 from megarl.engines.local import linear_attention
 from megarl.engines.local.adapters import attach_adapters
+from megarl.engines.local.cpu_linear import use_cpu_linears
 from megarl.engines.local.decoding import Request, decode
 from megarl.engines.local.forward import ATTENTION, attention
 from megarl.engines.weight_group import broadcast, join_group
 from megarl.platform.device import tune_cpu
-from megarl.platform.torch_patches import suits_onednn
 
 _Waiting = tuple[Request, asyncio.Future[Row]]
 
-_FEW_ROWS = 128
 # The launcher refuses such a config, so a run never gets this far.
 _CANNOT_SHARE = "The local engine cannot share devices with the trainer. Set rollout.engine=sglang."
-
-
-def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    """Apply a linear layer. With few rows, as in decoding, the matmul is a quarter faster with the weight first."""
-    rows = inputs.flatten(0, -2)
-    if len(rows) > _FEW_ROWS:
-        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
-    outputs = (layer.weight @ rows.T).T.contiguous()
-    return (outputs if layer.bias is None else outputs + layer.bias).view(*inputs.shape[:-1], -1)
 
 
 class LocalEngine:
@@ -161,9 +151,8 @@ class LocalEngine:
                 bias.data = bias.data.to(torch.float32, copy=True)  # Built from a config, it has the model's dtype.
         for weight in model.parameters():
             weight.data = weight.data.clone()  # Memory-mapped weights are unaligned, which changes rounding.
-        if not settings.gpus and not suits_onednn(model.dtype):
-            for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-                linear.forward = partial(_linear, linear)  # type: ignore[method-assign]
+        if not settings.gpus:
+            use_cpu_linears(model)
         return model.eval().requires_grad_(False)
 
     async def _run_batches(self) -> None:

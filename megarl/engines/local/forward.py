@@ -42,6 +42,7 @@ class BatchForward:
         self._shared = [min(length, own - 1) * can_branch for length, own in zip(shared, lengths, strict=True)]
         self._cache = SharedPromptCache(lengths, self._shared, self._prompt_of, new_tokens, model.device)
         self._states, self._live = LinearStates(lengths), list(range(len(contexts)))
+        self._history_of = np.array(self._prompt_of)  # For each live row. Equal numbers mean equal tokens.
         self._routers = [model.model.layers[n].mlp.gate for n in architecture.expert_layers] if records_routes else []
         self._routes: list[list[Ints]] = []  # For each row, in parts of [tokens, layers, experts per token].
 
@@ -69,11 +70,22 @@ class BatchForward:
         if len(unfinished) < len(self._live):
             self._states.select(unfinished)
             self._live = [self._live[row] for row in unfinished]
-        hidden, chosen = self._run(np.c_[tokens], np.c_[positions], self._cache.decode, self._states.decode)
+        # Rows that have sampled the same tokens so far share their matmuls. Each still has a cache of its own.
+        histories = np.c_[self._history_of[unfinished], tokens]
+        _, firsts, self._history_of = np.unique(histories, True, True, axis=0)
+        distinct, by_row = (torch.from_numpy(rows).to(self._model.device) for rows in (firsts, self._history_of))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            return self._cache.decode(layer, query[by_row], key[by_row], value[by_row], scale)[distinct]
+
+        def linear_attention(module: Any, hidden: Tensor) -> Tensor:
+            return self._states.decode(module, hidden[by_row])[distinct]
+
+        hidden, chosen = self._run(np.c_[tokens][firsts], np.c_[positions][firsts], attend, linear_attention)
         if self._routers:
-            for row, own in zip(self._live, chosen, strict=True):
+            for row, own in zip(self._live, chosen[self._history_of], strict=True):
                 self._routes[row].append(own[None])
-        logits: Tensor = self._model.lm_head(hidden[:, 0])
+        logits: Tensor = self._model.lm_head(hidden[:, 0])[by_row]
         return logits
 
     def routes(self, row: int) -> Ints | None:
