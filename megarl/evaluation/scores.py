@@ -1,9 +1,12 @@
 """A benchmark's scores, such as pass@k and majority voting, from k graded responses to each problem."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
+
+from megarl.envs.verification import accuracy_by_rating
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Response:
     answer: int | None  # An id that equivalent final answers to a problem share. None if it gave no answer.
     approved: bool | None = None  # Whether the policy's critique rated it 1. None without a critique.
     is_critique_correct: bool | None = None  # Whether that critique gave the correct rating.
+    due_rating: str = ""  # That correct rating.
 
 
 def pass_at(k: int, responses: Sequence[Response]) -> float:
@@ -57,7 +61,24 @@ def benchmark_scores(problems: Sequence[Sequence[Response]]) -> dict[str, dict[s
     for responses in problems:
         for name, value in problem_scores(responses).items():
             columns.setdefault(name, []).append(value)
+    if "self-verification" in columns:
+        columns["balanced-verification"] = _balanced_verification(problems)
     return {
         name: {"value": fmean(values), "error": stdev(values) / math.sqrt(len(values)) if values[1:] else None}
         for name, values in columns.items()
     }
+
+
+def _balanced_verification(problems: Sequence[Sequence[Response]]) -> list[float]:
+    """Return a value for each problem. Their mean is the ratings' balanced accuracy, and their spread its error.
+
+    One problem seldom has every rating, so its value is the whole score plus its own first-order effect on it.
+    """
+    verdicts = [
+        [(r.due_rating, r.is_critique_correct) for r in responses if r.is_critique_correct is not None]
+        for responses in problems
+    ]
+    pooled = [verdict for own in verdicts for verdict in own]
+    accuracy, counts = accuracy_by_rating(pooled), Counter(due for due, _ in pooled)
+    balanced, scale = fmean(accuracy.values()), len(problems) / len(accuracy)
+    return [balanced + scale * sum((hit - accuracy[due]) / counts[due] for due, hit in own) for own in verdicts]

@@ -9,7 +9,7 @@ from megarl.core.records import Episode, Group, Problem, RewardContext
 from megarl.data.boxed import last_boxed
 from megarl.data.prompts import templated_prompt
 from megarl.envs.responses import ResponseReader
-from megarl.envs.verification import APPROVING_ANSWER, verdicts_by_response
+from megarl.envs.verification import APPROVING_ANSWER, VERIFICATION_KIND, verdicts_by_response
 from megarl.evaluation.scores import Response
 from megarl.rewards.built_in import MATH_REWARDS, extract_answer, for_problem
 from megarl.rewards.scorer import Scorer, open_scorer
@@ -39,6 +39,7 @@ class _Votes:
     async def of_problem(self, groups: list[Group]) -> list[Response]:
         """Return one problem's responses, in which equivalent answers have the same id."""
         solved, ratings = groups[0], verdicts_by_response(groups[1:])
+        due = {group.about: group.problem.answer for group in groups[1:] if group.kind == VERIFICATION_KIND}
         distinct: list[str] = []
         responses = []
         for number, episode in enumerate(solved.episodes):
@@ -46,7 +47,7 @@ class _Votes:
             rating = ratings.get(number)
             if rating and rating.score.reward is not None:
                 is_approved = await self._are_equal(last_boxed(rating.text) or "", APPROVING_ANSWER)
-                responses.append(Response(episode.score.correct, vote, is_approved, rating.score.correct))
+                responses.append(Response(episode.score.correct, vote, is_approved, rating.score.correct, due[number]))
             else:
                 responses.append(Response(episode.score.correct, vote))
         return responses

@@ -7,6 +7,7 @@ from statistics import fmean, mean, pstdev
 from typing import Any
 
 from megarl.core.records import Metrics, Row, Score
+from megarl.envs.verification import accuracy_by_rating
 from megarl.rewards.built_in import FLAGS
 
 
@@ -19,7 +20,7 @@ class Outcome:
     truncated: int  # The number of rows that reached the length limit.
     source: str = ""
     kind: str = ""  # Its group's kind, which is empty for a primary group.
-    answer: str = ""  # Set only in a follow-up group, for the share of the most common answer.
+    answer: str = ""  # Set only in a follow-up group, whose metrics compare its gold answers.
     counts: dict[str, int] = field(default_factory=dict)
     task: str = ""
 
@@ -114,6 +115,8 @@ def _follow_ups(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
         members = [outcome for outcome in outcomes if outcome.kind == kind]
         most_common = max(Counter(outcome.answer for outcome in members).values())
         metrics |= _scores(f"{prefix}{kind}", members) | {f"{prefix}{kind}/commonest": most_common / len(members)}
+        if graded := [(each.answer, each.score.correct) for each in members if each.score.reward is not None]:
+            metrics[f"{prefix}{kind}/balanced_accuracy"] = fmean(accuracy_by_rating(graded).values())
     return metrics
 
 

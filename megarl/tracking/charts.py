@@ -69,8 +69,14 @@ SECTIONS = (
         "RISE's self-verification",
         ("critique/", "eval/critique/"),
         (
-            Chart("Critique accuracy in training", ("critique/accuracy", "critique/commonest")),
-            Chart("Critique accuracy on held-out problems", ("eval/critique/accuracy", "eval/critique/commonest")),
+            Chart(
+                "Critique accuracy in training",
+                ("critique/accuracy", "critique/balanced_accuracy", "critique/commonest"),
+            ),
+            Chart(
+                "Critique accuracy on held-out problems",
+                ("eval/critique/accuracy", "eval/critique/balanced_accuracy", "eval/critique/commonest"),
+            ),
         ),
     ),
     SPEED,

@@ -398,6 +398,12 @@ _METHODS = {
         _FRACTION,
         _RISE,
     ),
+    "critique/balanced_accuracy": Metric(
+        "This is `critique/accuracy` taken apart for each rating that is due in the step, and then averaged. With two "
+        "ratings, always giving the same one scores 0.5.",
+        _FRACTION,
+        _RISE,
+    ),
     "critique/commonest": Metric(
         "This is the accuracy that the step's critiques would have if they all gave the rating that is most often "
         "correct. It is the baseline for `critique/accuracy`.",
@@ -592,6 +598,12 @@ _HELD_OUT = {
     "eval/critique/accuracy": Metric(
         "This is the self-verification accuracy: the fraction of its own held-out solutions to which the policy "
         "gives the correct rating.",
+        _FRACTION,
+        _RISE_EVALUATION,
+    ),
+    "eval/critique/balanced_accuracy": Metric(
+        "This is `eval/critique/accuracy` taken apart for each rating that is due, and then averaged. With two "
+        "ratings, always giving the same one scores 0.5.",
         _FRACTION,
         _RISE_EVALUATION,
     ),

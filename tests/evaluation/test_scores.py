@@ -52,6 +52,20 @@ def test_standard_errors_are_over_problems():
     assert scores == {"mean@1": {"value": 0.5, "error": pytest.approx((1 / 3 / 4) ** 0.5)}}
 
 
+def test_balanced_verification_weighs_each_due_rating_alike():
+    def rated(due, hits, misses):
+        return [[Response(due == "1", 0, True, hit, due)] for hit in [True] * hits + [False] * misses]
+
+    always_approves = benchmark_scores(rated("1", 9, 0) + rated("0", 0, 1))
+    assert (always_approves["self-verification"]["value"], always_approves["balanced-verification"]["value"]) == (
+        0.9,
+        0.5,
+    )
+    score = benchmark_scores(rated("1", 800, 200) + rated("0", 60, 40))["balanced-verification"]
+    two_binomials = (0.8 * 0.2 / 1000 + 0.6 * 0.4 / 100) ** 0.5 / 2
+    assert score == pytest.approx({"value": 0.7, "error": two_binomials}, rel=1e-3)
+
+
 def test_a_megatron_folder_on_two_benchmarks(tiny, tmp_path):
     def problem(*answers):
         return {"prompt": "?", "answer": "1/2", "extra_info": {"says": [f"\\boxed{{{a}}}" for a in answers]}}
