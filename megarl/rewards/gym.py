@@ -1,10 +1,12 @@
 """Scores an answer to a reasoning-gym problem with its task's own scorer."""
 
 import ast
+import math
 import pickle
 import re
 import traceback
 import warnings
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -39,11 +41,10 @@ def grade(problem: Problem, answer: str | None) -> Grade:
     name, settings, entry = pickle.loads(problem.gym_entry)
     if answer != entry["answer"] and _could_run_code(name, answer):
         return {"score": 0.0, "unparsed_answer": 1.0}
-    if name == "game_of_life_halting":  # Its scorer compares the truth of two texts, so it accepts any answer.
-        return {"score": float(answer.casefold() == entry["answer"].casefold())}
     dataset = _dataset(name, pickle.dumps(settings))
     try:
-        return {"score": float(dataset.score_answer(answer, entry))}
+        score = float(dataset.score_answer(answer, entry))
+        return {"score": 0.0 if score >= 1 and _is_wrongly_accepted(name, answer, entry) else score}
     except Exception:  # Some scorers raise on a malformed answer. Failing the episode would spare it its low reward.
         traceback.print_exc()
         return {"score": 0.0, "comparison_error": 1.0}
@@ -54,6 +55,24 @@ def _dataset(name: str, pickled_settings: bytes) -> Any:
     from reasoning_gym import create_dataset
 
     return create_dataset(name, **pickle.loads(pickled_settings))
+
+
+def _is_wrongly_accepted(task: str, answer: str, entry: dict[str, Any]) -> bool:
+    """Return whether full marks are undeserved. These scorers give them to one fixed answer on every problem."""
+    match task:
+        case "game_of_life_halting":  # It compares the truth of two texts.
+            return answer.casefold() != entry["answer"].casefold()
+        case "complex_arithmetic" | "number_sorting":  # No distance from NaN is too large.
+            return "nan" in answer.replace(" ", "").casefold()
+        case "coin_flip":  # It accepts any start of the probability's digits, such as 0.
+            given, gold = (Fraction(text.replace(",", "")) for text in (answer, entry["answer"]))
+            return not math.isclose(given, gold, rel_tol=0.01, abs_tol=1e-4)
+        case "puzzle24":  # It accepts any four numbers, and rounds their result down.
+            from sympy import parse_expr
+
+            numbers = sorted(map(int, re.findall(r"\d+", answer)))
+            return numbers != sorted(entry["metadata"]["numbers"]) or parse_expr(answer) != 24
+    return False
 
 
 def _could_run_code(task: str, answer: str) -> bool:

@@ -127,6 +127,23 @@ def test_a_task_without_gold_answers_is_kept_and_scored():
         load_built_in(RewardConfig(name="f1"))(problem, "1", RewardContext())
 
 
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("puzzle24?", "1*1*4*6"),
+        ("complex_arithmetic?", "nan"),
+        ("number_sorting?min_numbers=3&max_numbers=3", "['nan', 'nan', 'nan']"),
+        ("coin_flip?min_trials=3&max_trials=5&allow_at_least=false", "0"),
+        ("game_of_life_halting?", "Maybe"),
+    ],
+)
+def test_a_fixed_answer_that_a_task_s_own_scorer_accepts_earns_nothing(text, answer):
+    for problem in generate(f"{text}&size=3"):
+        name, settings, entry = pickle.loads(problem.gym_entry)
+        assert reasoning_gym.create_dataset(name, **settings).score_answer(answer, entry) == 1
+        assert (grade(problem, answer), grade(problem, problem.answer)) == ({"score": 0}, {"score": 1})
+
+
 def test_a_problem_from_a_file_has_no_scorer():
     with pytest.raises(ValueError, match="not from a reasoning-gym: source"):
         grade(Problem("q", "a", "file"), "a")
