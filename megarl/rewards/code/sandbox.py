@@ -114,6 +114,7 @@ def _bubblewrap(disk_bytes: int) -> list[str]:
         bwrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--hostname", "sandbox",
         "--disable-userns",  # In a namespace of its own, the program could mount a file system of any size.
         *(word for name, value in _ENVIRONMENT.items() for word in ("--setenv", name, value)),
+        "--setenv", "LD_LIBRARY_PATH", f"{sys.base_prefix}/lib",  # A cluster's module of Python finds libpython by it.
         "--dev", "/dev",
         "--size", str(MIB), "--tmpfs", "/dev/shm",  # For the locks of `multiprocessing`.
         "--size", str(disk_bytes), "--tmpfs", "/tmp",
