@@ -2,34 +2,28 @@
 
 import asyncio
 import json
-import shutil
 import socket
 
 import psutil
 import pytest
 
 from megarl.config.load import load_config
-from megarl.config.schema import DataConfig, RewardConfig
+from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import RewardContext
-from megarl.data.problems import ProblemBuilder
 from megarl.envs.preview import Preview
-from megarl.rewards.code import grading
 from megarl.rewards.code.programs import find_program
 from megarl.rewards.scorer import open_scorer
 from megarl.rollout.data_checks import check_sample
+from tests.support.code import ADD, CHECK, FAILED, PASSED, grade, needs_sandbox, problem
 from tests.support.commands import megarl, write_live_config
 from tests.support.tiny import write_jsonl
 
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
-PASSED, FAILED = {"score": 1}, {"score": 0}
 CRASHED, TIMED_OUT = FAILED | {"code_crash": 1}, FAILED | {"code_timeout": 1}
 
-ADD = "def add(a, b):\n    return a + b\n"
 ADD_SCRIPT = "print(sum(map(int, input().split())))\n"
 ASSERTS = {"test_list": ["assert add(1, 2) == 3", "assert add(20, 22) == 42"]}
 INPUTS = {"inputs": ["1 2\n", "20 22\n"], "outputs": ["3\n", "42\n"]}
-CHECK = "def check(candidate):\n    assert candidate(20, 22) == 42\n"
 UNITTEST = """
 import unittest
 class TestAdd(unittest.TestCase):
@@ -61,15 +55,6 @@ LAYOUTS = {
 }
 
 
-def problem(columns):
-    return ProblemBuilder("code", DataConfig()).build({"prompt": "Add two numbers."} | columns, "row")
-
-
-def grade(columns, response, **settings):
-    config = RewardConfig(name="code", **{"code_seconds": 60} | settings)
-    return grading.grade(config, problem(columns), response, RewardContext())
-
-
 def prints(program, expected, **settings):
     """Return whether a program prints this text in the sandbox."""
     return grade({"tests": [{"input": "", "output": expected}]}, program, **settings) == PASSED
@@ -88,7 +73,7 @@ def test_a_response_may_continue_the_prompt_but_not_replace_the_helpers_that_tes
     stub = 'def encode(text):\n    return text[::-1]\n\n\ndef decode(text):\n    """Undo encode."""\n'
     test = "def check(candidate):\n    assert candidate(encode('abc')) == 'abc'\n"
     columns = {"prompt": stub, "test": test, "entry_point": "decode"}
-    assert grade(columns, "    return encode(text)\n") == PASSED
+    assert grade(columns, " \n    return encode(text)\n") == PASSED
     assert grade(columns, "def decode(text):\n    return encode(text)\n") == PASSED
     assert grade(columns, "encode = decode = lambda text: text") == FAILED
 
@@ -151,6 +136,11 @@ if __name__ == "__main__":
         ("Like so: ```Python\nx = 1\n", None, "x = 1\n"),
         ("<answer>\n```python\nx = 1\n```\n</answer>", None, "x = 1\n"),
         ("x = 1\n```\nDone.", "Add.\n```python\n", "x = 1\n"),
+        ("Here:\n```python\nx = 1\n```", "Put your code in a ```python block.", "x = 1\n"),
+        ("Here:\n```\nx = 1\n```", "Put your code between ``` marks.", "x = 1\n"),
+        ("Here:\n```python\nx = 1\n```", "Start your code with ```python", "x = 1\n"),
+        ("x = 1\n```\nUse it so:\n```\nx\n```", "Add. ```python\n", "x = 1\n"),
+        ("```python\nx = 1```\nDone.", None, "x = 1\n"),
         ("<think>```python\nx = 1\n```", None, None),
         ("```cpp\nint x;\n```", None, None),
     ],

@@ -13,19 +13,27 @@ from typing import Any
 from megarl.rewards.code.suites import Asserts
 
 _DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
+_STARTS_PYTEST = re.compile(r"\bpytest\.main\([^()]*\)")
+_IMPORTS_PYTEST = re.compile(r"^import pytest\s*$", re.MULTILINE)
+_IMPORTABLE = sys.stdlib_module_names | {"numpy", "solution"}
 
 
 def checker_job(tests: Asserts, stub: str) -> dict[str, Any]:
     """Return what `inside/checker.py` needs. The `stub` is the prompt's code, whose helper functions tests may use."""
-    sources = tests.sources
+    sources = _without_pytest(tests.sources)
     tree = _parse("\n".join(sources))
-    if "check" in _never_called(tree):
+    if "check" in _never_called(tree) and (tests.entry_point or "check" not in _names_read(tree)):
         if not tests.entry_point:
             raise ValueError("the tests define `check`, but the problem has no entry_point to call it with.")
         sources = [*sources, f"check({tests.entry_point})"]
         tree = _parse("\n".join(sources))
 
+    _check_imports([*_parse(stub).body, *tree.body])
+    if not any(map(_can_fail_a_test, ast.walk(tree))):
+        raise ValueError("the problem's tests assert nothing. Write each as `assert f(x) == y`.")
+
     nodes = list(ast.walk(tree))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     free = _names_read(tree) - _names_bound(tree)
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     # These are the program's even if Python or the stub has them too: one of MBPP's problems asks for a `sum`.
@@ -38,6 +46,7 @@ def checker_job(tests: Asserts, stub: str) -> dict[str, Any]:
         "tests": sources,
         "modules": sorted(modules),
         "program_names": sorted(free & asked_for | unknown - modules),
+        "imported_names": [name for node in imports if node.module == "solution" for name in _imported_names(node)],
         "uncalled": [name for name in _never_called(tree) if name.lower().startswith("test") or name.endswith("Test")],
     }
 
@@ -47,12 +56,43 @@ def defined_names(source: str) -> set[str]:
     return set(_DEFINITION.findall(source))
 
 
-def is_python(source: str) -> bool:
+def is_stub(source: str, entry_point: str | None) -> bool:
+    """Return whether a source is Python that defines the entry point, and runs no examples of it."""
     try:
-        _parse(source)
+        tree = _parse(source)
     except ValueError:
         return False
-    return True
+    others = [node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    return entry_point in defined_names(source) and not any(entry_point in _names_read(node) for node in others)
+
+
+def _without_pytest(sources: list[str]) -> list[str]:
+    """Remove pytest from tests that only have it run them. The sandbox lacks it, and the checker does that job."""
+    sources = [_STARTS_PYTEST.sub("0", source) for source in sources]
+    uses_pytest = any("pytest." in source for source in sources)
+    return sources if uses_pytest else [_IMPORTS_PYTEST.sub("", source) for source in sources]
+
+
+def _check_imports(statements: list[ast.stmt]) -> None:
+    """Raise ValueError for an import that would fail, and so give every program 0."""
+    for node in statements:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or "."] if isinstance(node, ast.ImportFrom) else _imported_names(node)
+            if absent := [name for name in modules if name.partition(".")[0] not in _IMPORTABLE]:
+                raise ValueError(
+                    f"the problem's tests import {absent[0]}, and the sandbox has only the standard library, NumPy "
+                    "and the program, as `solution`. Rewrite them, or remove the problem."
+                )
+
+
+def _can_fail_a_test(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return bool(re.search(r"assert|fail|exit", ast.unparse(node.func), re.IGNORECASE))
+    return isinstance(node, ast.Assert | ast.Raise)
+
+
+def _imported_names(node: ast.Import | ast.ImportFrom) -> list[str]:
+    return [alias.name for alias in node.names]
 
 
 def _parse(source: str) -> ast.Module:
@@ -64,7 +104,10 @@ def _parse(source: str) -> ast.Module:
 
 
 def _never_called(tree: ast.Module) -> list[str]:
-    """Return the top-level definitions that no code uses, apart from the code under `if __name__ == "__main__"`."""
+    """Return the top-level definitions that no code uses, apart from the code under `if __name__ == "__main__"`.
+
+    That code is often a runner of the tests' own, which catches a failure and only prints it.
+    """
     run = [node for node in tree.body if not (isinstance(node, ast.If) and "__name__" in _names_read(node.test))]
     used = {name for node in run for name in _names_read(node)}
     definitions = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]

@@ -11,9 +11,9 @@ from typing import Any
 from megarl.config.schema import RewardConfig
 from megarl.core.errors import UserError
 from megarl.core.records import Problem, RewardContext
-from megarl.rewards.code.asserts import checker_job, defined_names, is_python
+from megarl.rewards.code.asserts import checker_job, defined_names, is_stub
 from megarl.rewards.code.inside.checker import TOLERANCE
-from megarl.rewards.code.programs import find_program
+from megarl.rewards.code.programs import fenced_blocks, find_program
 from megarl.rewards.code.sandbox import MIB, Sandbox, SandboxEnded, SandboxUnavailable
 from megarl.rewards.code.suites import Asserts, Cases, read_tests
 from megarl.rewards.results import Grade
@@ -22,6 +22,17 @@ SANDBOX_FIX = (
     "Install bubblewrap 0.8 or later, on Linux 5.14 or later with user namespaces. See docs/code-rewards.md#setup."
 )
 _TYPING = "from typing import *"  # LeetCode's signatures use `List` without importing it.
+# LeetCode's own judge imports these too, so its solutions leave them out. `math` has a `pow` that takes no modulus.
+_LEETCODE_IMPORTS = """
+import bisect, collections, functools, heapq, itertools, math, operator, random, re, string, sys
+from bisect import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import *
+del pow
+"""
 # It tries to start three children, and prints how many it could.
 _COUNT_CHILDREN = """
 import os, signal
@@ -79,20 +90,26 @@ def grade(config: RewardConfig, problem: Problem, response: str, context: Reward
 
 
 def _stub(problem: Problem, tests: Asserts) -> str:
-    """Return the prompt if it is the start of the program, as in HumanEval, and otherwise nothing."""
-    is_stub = tests.entry_point in defined_names(problem.question) and is_python(problem.question)
-    return problem.question if is_stub else ""
+    """Return the start of the program, if the prompt or a block in it is that, as in HumanEval."""
+    texts = [problem.question, *(code for _, code in reversed(fenced_blocks(problem.question)))]
+    stub = next((text for text in texts if is_stub(text, tests.entry_point)), "")
+    return stub and f"from __future__ import annotations\n{stub}"  # Its signatures may name types that it lacks.
+
+
+def _preamble(program: str) -> str:
+    return _TYPING + _LEETCODE_IMPORTS if "Solution" in defined_names(program) else _TYPING
 
 
 def _grade_asserts(
     config: RewardConfig, tests: Asserts, stub: str, response: str, context: RewardContext
 ) -> bool | None:
     job = checker_job(tests, stub)
-    if (program := find_program(response, context, frozenset(job["program_names"]))) is None:
+    if (program := find_program(response, context, frozenset(job["program_names"] + job["imported_names"]))) is None:
         return None
-    continues_stub = stub and program.lstrip("\r\n")[:1].isspace()
+    first_line = next(line for line in program.splitlines() if line.strip())
+    continues_stub = stub and first_line.startswith(("  ", "\t"))  # One space is only the tokenizer's.
     sources = [f"{stub}\n{program}"] if continues_stub else [stub, program.lstrip(" ")]
-    return _passes_checker(config, [_TYPING, *sources], job)
+    return _passes_checker(config, [_preamble(program), *sources], job)
 
 
 def _grade_cases(config: RewardConfig, tests: Cases, response: str, context: RewardContext) -> bool | None:
@@ -101,7 +118,8 @@ def _grade_cases(config: RewardConfig, tests: Cases, response: str, context: Rew
         return None
     program = program.lstrip(" ")  # A response to a plain prompt often starts with a space.
     if tests.function:
-        return _passes_checker(config, [_TYPING, program], {"function": tests.function, "cases": tests.pairs})
+        job = {"function": tests.function, "cases": tests.pairs}
+        return _passes_checker(config, [_preamble(program), program], job)
     if any(len(given.encode(errors="replace")) > config.code_output_mb * MIB for given, _ in tests.pairs):
         raise ValueError("a test's input is larger than a file in the sandbox may be. Raise reward.code_output_mb.")
     return _passes_inputs(config, program, tests.pairs)

@@ -52,7 +52,7 @@ def read_tests(problem: Problem) -> Asserts | Cases:
         return Asserts(setup.sources + found.sources, found.function, reference if isinstance(reference, str) else "")
     if not found.pairs:
         raise ValueError(f"the problem has no tests. Put them in its answer, or in one of {', '.join(TEST_FIELDS)}.")
-    if found.function and found.names_function:
+    if found.function:
         return Cases([_call(*pair) for pair in found.pairs], found.function)
     return Cases([(_as_text(given), _as_text(expected)) for given, expected in found.pairs], None)
 
@@ -64,12 +64,11 @@ class _Found:
         self.sources: list[str] = []
         self.pairs: list[tuple[Any, Any]] = []
         self.function: str | None = columns.get("fn_name") or columns.get("entry_point")
-        self.names_function = "fn_name" in columns
+        if isinstance(metadata := _parsed(columns.get("metadata")), dict):  # LiveCodeBench names it there.
+            self.function = self.function or metadata.get("func_name")
 
     def add(self, value: Any) -> None:
-        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-            with contextlib.suppress(json.JSONDecodeError):
-                value = json.loads(value)
+        value = _parsed(value)
         if isinstance(value, str) and value.strip():
             self.sources.append(value)
         elif isinstance(value, list):
@@ -80,19 +79,26 @@ class _Found:
 
     def _add_mapping(self, value: dict[str, Any]) -> None:
         self.function = value.get("fn_name") or value.get("entry_point") or self.function
-        self.names_function |= bool(value.get("fn_name"))
         if sources := [value[key] for key in (*_CODE_KEYS, *TEST_FIELDS) if value.get(key)]:
             self.add(sources)
             return
-        if value.get("testtype") == "functional" and not self.names_function:
+        if value.get("testtype") == "functional" and not self.function:
             raise ValueError("a test calls a function, but the problem does not name it. Add a column fn_name.")
         given, expected = value.get("inputs", value.get("input")), value.get("outputs", value.get("output"))
-        if isinstance(given, list) and isinstance(expected, list) and ("inputs" in value or not self.names_function):
+        if isinstance(given, list) and isinstance(expected, list) and ("inputs" in value or not self.function):
             if len(given) != len(expected):
                 raise ValueError(f"the problem's tests have {len(given)} inputs and {len(expected)} outputs.")
             self.pairs += zip(given, expected, strict=True)
         elif given is not None and expected is not None:
             self.pairs.append((given, expected))
+
+
+def _parsed(value: Any) -> Any:
+    """Return the list or mapping that a JSON text holds, and any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(json.JSONDecodeError):
+            return json.loads(value)
+    return value
 
 
 def _call(given: Any, expected: Any) -> tuple[list[Any], Any]:

@@ -5,6 +5,7 @@ import importlib
 import json
 import math
 import sys
+from collections import deque
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -35,8 +36,9 @@ def main() -> None:
 
 
 def _run_asserts(channel: Channel, program: Program, job: dict[str, Any]) -> None:
-    namespace: dict[str, Any] = {"__name__": "tests"}
+    namespace: dict[str, Any] = {"__name__": "stub"}
     exec(job["stub"], namespace)
+    namespace["__name__"] = "__main__"
     namespace |= {name: importlib.import_module(name) for name in job["modules"]}
     for name in job["program_names"]:
         namespace.pop(name, None)
@@ -44,12 +46,26 @@ def _run_asserts(channel: Channel, program: Program, job: dict[str, Any]) -> Non
             namespace[name] = getattr(program.module, name)
     solution = sys.modules["solution"] = ModuleType("solution")  # Some tests import from it.
     vars(solution)["__getattr__"] = program.module.__getattr__
+    if any("unittest" in test for test in job["tests"]):
+        vars(importlib.import_module("unittest"))["main"] = lambda *args, **kwargs: None  # Its classes are run below.
     for test in job["tests"]:
         channel.send({"next_test": True})
-        exec(test, namespace)
-    for name in job["uncalled"]:
-        channel.send({"next_test": True})
-        _run_definition(namespace[name])
+        try:
+            exec(test, namespace)
+        except SystemExit as end:  # It is the tests' own, since a program's exit ends only its sandbox.
+            if end.code:
+                raise
+    for name, value in list(namespace.items()):
+        # unittest's runners return a failure and do not raise it, so a class is run here even if the tests ran it.
+        if name in job["uncalled"] or _is_unittest_class(value):
+            channel.send({"next_test": True})
+            _run_definition(value)
+
+
+def _is_unittest_class(value: Any) -> bool:
+    unittest = sys.modules.get("unittest")  # It is slow to import, and most tests do not.
+    is_own_class = isinstance(value, type) and value.__module__ == "__main__"
+    return is_own_class and unittest is not None and issubclass(value, unittest.TestCase)
 
 
 def _run_definition(test: Any) -> None:
@@ -58,23 +74,39 @@ def _run_definition(test: Any) -> None:
         if test.__code__.co_argcount > len(test.__defaults__ or ()):
             raise UnusableTest(f"the test {test.__name__} takes arguments, as with pytest's fixtures")
         test()
-        return
-    import unittest
-
-    if issubclass(test, unittest.TestCase):
-        unittest.defaultTestLoader.loadTestsFromTestCase(test).debug()
+    elif _is_unittest_class(test):
+        sys.modules["unittest"].defaultTestLoader.loadTestsFromTestCase(test).debug()
     else:
         for name in dir(test):
             if name.startswith("test"):
-                getattr(test(), name)()
+                _run_method(test(), name)
+
+
+def _run_method(instance: Any, name: str) -> None:
+    method = getattr(instance, name)
+    if setup := getattr(instance, "setup_method", None):
+        setup(*[method][: setup.__code__.co_argcount - 1])  # pytest passes the method only if it is asked for.
+    method()
 
 
 def _check_calls(channel: Channel, program: Program, name: str, cases: list[tuple[list[Any], Any]]) -> None:
+    # APPS often wraps every result in a list. If only some are lists of one, those are the results themselves.
+    may_be_wrapped = all(isinstance(expected, list) and len(expected) == 1 for _, expected in cases)
+    is_method = hasattr(getattr(program.module, "Solution", None), name)
     for arguments, expected in cases:
         channel.send({"next_test": True})
-        owner = program.module if hasattr(program.module, name) else program.module.Solution()
-        result = json.loads(json.dumps(getattr(owner, name)(*arguments)))  # The expected value went through JSON too.
-        assert _is_same(result, expected) or _is_same([result], expected)  # APPS often wraps it in a list.
+        result = getattr(program.module.Solution() if is_method else program.module, name)(*arguments)
+        result = json.loads(json.dumps(result, default=_as_list))  # The expected value went through JSON too.
+        assert _is_same(result, expected) or (may_be_wrapped and _is_same([result], expected))
+
+
+def _as_list(value: Any) -> Any:
+    """Return a NumPy array or a deque as a list. A set has no order to compare, and raises TypeError."""
+    if isinstance(value, deque):
+        return list(value)
+    if type(value).__name__ == "ndarray":
+        return value.tolist()
+    raise TypeError(value)
 
 
 def _is_same(result: Any, expected: Any) -> bool:

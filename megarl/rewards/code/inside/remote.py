@@ -1,6 +1,7 @@
 """The tests' view of a program that runs in another sandbox."""
 
 import builtins
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,9 @@ class Program:
         self._channel.send(encode([operation, *arguments], _number_of))
         reply = self._channel.receive()
         if "value" in reply:
+            # A function that returns nothing works in place. Any other could rewrite what its result is compared with.
+            if operation == "call" and reply["value"] is None:
+                _copy_into(list(arguments[1:]), decode(reply["arguments"], self._object_of))
             return decode(reply["value"], self._object_of)
         kind: Any = getattr(builtins, reply["error"], None)
         is_error = isinstance(kind, type) and issubclass(kind, Exception)
@@ -64,6 +68,9 @@ class Remote:
     def __next__(self) -> Any:
         return self._remote_program.ask("next", self)
 
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, Remote) and self._remote_program.ask("isinstance", instance, self)
+
     def __len__(self) -> int:
         return self._remote_program.ask("len", self)
 
@@ -72,6 +79,31 @@ class Remote:
 
     def __str__(self) -> str:
         return self._remote_program.ask("str", self)
+
+
+def _copy_into(original: Any, changed: Any) -> Any:
+    """Give the test's own container the changed contents and return it, or else return the changed value."""
+    if type(original) is not type(changed):
+        return changed
+    if isinstance(original, tuple):
+        return (*map(_copy_into, original, changed), *changed[len(original) :])
+    if isinstance(original, list):
+        # A row that appears twice is one list in the test and two in the program, so only distinct rows are reused.
+        reused = original if len({*map(id, original)}) == len(original) else []
+        original[:] = [*map(_copy_into, reused, changed), *changed[len(reused) :]]
+    elif isinstance(original, dict):
+        items = {key: _copy_into(original.get(key), item) for key, item in changed.items()}
+        original.clear()
+        original.update(items)
+    elif isinstance(original, set):
+        original.clear()
+        original.update(changed)
+    elif isinstance(original, deque | bytearray):
+        original.clear()
+        original.extend(changed)
+    else:
+        return changed
+    return original
 
 
 def _number_of(value: Any) -> int:

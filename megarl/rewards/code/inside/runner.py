@@ -16,7 +16,7 @@ from .values import decode, encode
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, args, kwargs: function(*args, **kwargs),
     "getitem": operator.getitem,
-    **{function.__name__: function for function in (getattr, setattr, bool, len, next)},
+    **{function.__name__: function for function in (getattr, setattr, bool, len, next, isinstance)},
     "list": list,
     "str": str,
 }
@@ -79,7 +79,10 @@ def _answer_requests(channel: Channel, module: ModuleType) -> None:
     while True:
         operation, *arguments = decode(channel.receive(), objects.__getitem__)
         try:
-            reply = {"value": encode(_OPERATIONS[operation](*arguments), number_of)}
+            result = _OPERATIONS[operation](*arguments)
+            reply = {"value": encode(result, number_of)}
+            if operation == "call" and result is None:
+                reply["arguments"] = encode(arguments[1:], number_of)
         except Exception as error:
             kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             reply = {"error": kind.__name__, "message": str(error)}

@@ -7,13 +7,14 @@ claims to equal everything. Any other object stays where it is, and a number sta
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}  # Subclasses come first.
-# Each type is rebuilt by calling it with these arguments.
+# Each type is rebuilt by calling it, or its `fromisoformat`, with these arguments.
 _SCALARS: dict[str, tuple[Any, Callable[[Any], list[Any]]]] = {
     "bytes": (bytes, lambda value: [list(value)]),
     "bytearray": (bytearray, lambda value: [list(value)]),
@@ -21,13 +22,19 @@ _SCALARS: dict[str, tuple[Any, Callable[[Any], list[Any]]]] = {
     "range": (range, lambda value: [value.start, value.stop, value.step]),
     "Decimal": (Decimal, lambda value: [str(value)]),
     "Fraction": (Fraction, lambda value: [value.numerator, value.denominator]),
+    "datetime": (datetime, lambda value: [value.isoformat()]),  # It is a subclass of date.
+    "date": (date, lambda value: [value.isoformat()]),
+    "time": (time, lambda value: [value.isoformat()]),
+    "timedelta": (timedelta, lambda value: [value.days, value.seconds, value.microseconds]),
 }
 
 
 def encode(value: Any, number_of: Callable[[Any], int]) -> Any:
     """Return the value in JSON's types. `number_of` gives the number of an object that is not plain data."""
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        value = value.tolist()
+        if isinstance(value, numpy.ndarray):
+            return ["ndarray", [encode(value.tolist(), number_of), value.dtype.str, value.shape]]
+        value = value.item()
     if value is None or isinstance(value, int | float | str):
         return value
     for name, kind in _SEQUENCES.items():
@@ -52,5 +59,11 @@ def decode(data: Any, object_of: Callable[[int], Any]) -> Any:
     if name in _MAPPINGS:
         return _MAPPINGS[name]({decode(key, object_of): decode(item, object_of) for key, item in content})
     if name in _SCALARS:
-        return _SCALARS[name][0](*content)
+        kind = _SCALARS[name][0]
+        return getattr(kind, "fromisoformat", kind)(*content)
+    if name == "ndarray":
+        import numpy
+
+        items, dtype, shape = content
+        return numpy.array(decode(items, object_of), dtype).reshape(shape)
     return object_of(int(content))
