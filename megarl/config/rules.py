@@ -2,6 +2,7 @@
 
 import re
 from operator import attrgetter
+from typing import get_args
 
 from megarl.config.environment_rules import Rule, environment_rules
 from megarl.config.method_rules import method_rules
@@ -9,6 +10,7 @@ from megarl.config.methods import OBJECTIVES
 from megarl.config.mistakes import Mistakes
 from megarl.config.row_sources import row_source
 from megarl.config.schema import PLUGIN_SETTINGS, Config, RewardConfig
+from megarl.config.sections.reward import RewardName
 from megarl.config.task_rules import curriculum_rules, mixture_rules
 from megarl.config.tasks import has_held_out, task_configs, task_specs
 from megarl.core.errors import UserError, nearest
@@ -61,6 +63,15 @@ def _check_terms(reward: RewardConfig) -> None:
     if reward.terms and (reward.path or reward.kwargs or reward.function != RewardConfig().function):
         raise UserError(
             "reward.terms replaces reward.path, reward.function and reward.kwargs. Move them into a term of their own."
+        )
+    for part in reward.parts:
+        is_implicit = part.name in get_args(RewardName) and not reward.terms[part.name].keys() & {"name", "path"}
+        if is_implicit and part.name != part.config.name:
+            raise UserError(f"{part.key} would be scored by {part.config.name}. Set {part.key}.name={part.name}.")
+    if reward.terms and reward.name not in {RewardConfig().name, *reward.built_in_names}:
+        raise UserError(
+            f"reward.terms replaces reward.name={reward.name}, and no term uses that reward. Set "
+            f"reward.terms.answer.name={reward.name} to keep it, or reward.name={RewardConfig().name} to drop it."
         )
     if reward.correct_term and reward.correct_term not in reward.terms:
         advice = f"Did you mean {nearest(reward.correct_term, reward.terms)}?" if reward.terms else "Remove it."

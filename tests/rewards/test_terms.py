@@ -89,6 +89,7 @@ def test_a_term_takes_missing_settings_from_the_section_and_null_removes_it(monk
         ("terms.a.function=score", "Set reward.terms.a.path"),
         ("terms.a.name=judge", "reward.terms.a.name=judge needs JUDGE_URL"),
         ("terms.a.judge_url=localhost", "reward.terms.a.judge_url must be a full URL"),
+        ("terms.f1.weight=2", "scored by math. Set reward.terms.f1.name=f1"),
         ("path=a.py", "Move them into a term"),
         ("correct_term=b", "Did you mean a"),
     ],
@@ -96,6 +97,12 @@ def test_a_term_takes_missing_settings_from_the_section_and_null_removes_it(monk
 def test_mistakes_name_the_term(override, message):
     with pytest.raises(UserError, match=message):
         terms(f"reward.{override}", a={})
+
+
+def test_adding_a_term_does_not_silently_drop_the_named_reward():
+    with pytest.raises(UserError, match=r"Set reward\.terms\.answer\.name=code to keep it"):
+        terms("reward.name=code", style={"path": "a.py"})
+    assert terms("reward.name=code", answer={}, style={"path": "a.py"}).built_in_names == {"code"}
 
 
 def test_a_file_that_does_not_load_names_its_term(tmp_path):
