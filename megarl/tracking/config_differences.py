@@ -5,9 +5,12 @@ It reads config.yaml as plain YAML, since a run of another release has other key
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import yaml
+
+from megarl.config.schema import Config
 
 
 def flat_config(text: str) -> dict[str, str] | None:
@@ -22,14 +25,16 @@ def flat_config(text: str) -> dict[str, str] | None:
 def config_differences(configs: list[dict[str, str]]) -> dict[str, list[str | None]]:
     """Return every config's value of each key that differs. It is None where a config lacks the key.
 
-    A key that is null wherever it is not missing is no difference. Keys stay together by their top-level section.
+    A missing key counts as its default, or else as null, so the keys that a later release added are no difference until
+    they are used. Keys stay together by their top-level section.
     """
+    defaults = dict(_leaves(asdict(Config()), ""))
     keys = dict.fromkeys(key for config in configs for key in config)
     sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
     return {
         key: [config.get(key) for config in configs]
         for key in sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
-        if len({config.get(key, "null") for config in configs}) > 1
+        if len({config.get(key, defaults.get(key, "null")) for config in configs}) > 1
     }
 
 

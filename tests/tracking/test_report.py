@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from megarl.config.schema import Config
+from megarl.config.show import to_yaml
 from megarl.core.records import Episode, Group, Problem, Score
 from megarl.core.system.stop import StopRequest
 from megarl.launch.preflight import prepare_job
 from megarl.launch.session import run_session
+from megarl.tracking.config_differences import config_differences, flat_config
 from megarl.tracking.report import write_report
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.samples import write_samples
@@ -115,6 +118,15 @@ def test_every_episode_that_the_first_release_stored_is_shown(browser, tmp_path)
     with opened(browser, write_report([RunFolder(stored)], tmp_path / "report.html")) as page:
         shown = page.locator("pre.assistant").all_text_contents()
     assert len(shown) > 2 and sorted(shown) == sorted(episode["messages"][-1]["content"] for episode in episodes)
+
+
+def test_a_key_that_an_older_run_lacks_differs_only_if_it_is_used():
+    older = flat_config((ROOT / "tests/release/v1/runs/critic/config.yaml").read_text())
+    (config := Config()).curriculum.patience = 3
+    differences = config_differences([older, flat_config(to_yaml(config))])
+    assert {key: values for key, values in differences.items() if key not in older} == {
+        "curriculum.patience": [None, "3"]
+    }
 
 
 @pytest.fixture
