@@ -12,6 +12,13 @@ from megarl.core.redaction import HIDDEN, SECRET_NAME, redact_url
 _REFERENCE_START = re.compile(r"(?P<backslashes>\\*)\$\{")
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e-6`, which PyYAML would read as text, but OmegaConf reads as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), "-+.0123456789")
+
+
 def public_tree(config: Config) -> dict[str, dict[str, Any]]:
     """Return the config as plain data, with secrets in URLs and in mappings such as `reward.kwargs` redacted."""
     return {
@@ -27,7 +34,7 @@ def to_yaml(config: Config) -> str:
 
 def tree_to_yaml(tree: dict[str, dict[str, Any]]) -> str:
     """Return the text of a YAML file that loads as these values."""
-    return yaml.safe_dump(_escape_references(tree), sort_keys=False, allow_unicode=True)
+    return yaml.dump(_escape_references(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def differences(before: dict[str, dict[str, Any]], config: Config) -> dict[str, tuple[Any, Any]]:
