@@ -7,13 +7,15 @@ from pathlib import Path
 from megarl.config.aliases import ACPO_SWITCH, ALIASES
 from megarl.config.methods import ADVANTAGES, METHODS, OBJECTIVES
 from megarl.config.values import SECTIONS, SETTINGS, describe
-from megarl.config.verl.keys import ACTOR, MEGATRON, MODEL, OPTIM, OTHER_NAMES, ROLLOUT, TOPICS, TRANSFORMER
+from megarl.config.verl.keys import ACTOR, MEGATRON, MODEL, OTHER_NAMES, ROLLOUT, TOPICS, TRANSFORMER
 from megarl.config.verl.other_keys import HARMLESS, UNSUPPORTED
 from megarl.tracking.metric_reference import METRIC_SECTIONS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
-_VERL_SECTIONS = ("", "data.", MODEL, ACTOR, OPTIM, MEGATRON, TRANSFORMER, ROLLOUT, "algorithm.", "critic.", "trainer.")
+_VERL_SECTIONS = (
+    "", "data.", MODEL, ACTOR, "*.optim.", MEGATRON, TRANSFORMER, ROLLOUT, "algorithm.", "critic.", "trainer.",
+)  # fmt: skip
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -68,7 +68,7 @@ def known_keys(tree: dict[Any, Any], mistakes: Mistakes, prefix: str = "") -> di
                     raise unknown_key(key)
                 # OmegaConf cannot merge a list with a mapping, and would not say where they met.
                 if isinstance(value, list if get_origin(SETTINGS[key].type) is dict else dict):
-                    _checked(key, value)
+                    checked_value(key, value)
                 known.setdefault(section, {})[name] = value
     return known
 
@@ -121,7 +121,7 @@ def _checked_sections(tree: dict[str, Any], mistakes: Mistakes, prefix: str = ""
     for name, values in tree.items():
         for key, value in values.items():
             with mistakes.noting(prefix):
-                sections[name][key] = _checked(f"{name}.{key}", value)
+                sections[name][key] = checked_value(f"{name}.{key}", value)
     return sections
 
 
@@ -154,7 +154,7 @@ def describe(kind: Any) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _checked(key: str, value: Any) -> Any:
+def checked_value(key: str, value: Any) -> Any:
     """Return the value as the first of the setting's types that accepts it, or raise a UserError."""
     setting = SETTINGS[key]
     # An empty list is valid only where it is the default.
@@ -234,6 +234,6 @@ def _checked_in_term(term: str, key: str, value: Any) -> Any:
         known = [setting.name for setting in fields(SECTIONS["reward"]) if setting.name not in WHOLE_REWARD_KEYS]
         raise UserError(f"Unknown key {term}.{key}. Did you mean {term}.{nearest(key, ['weight', *known])}?")
     try:
-        return _checked(f"reward.{key}", value)
+        return checked_value(f"reward.{key}", value)
     except UserError as error:
         raise UserError(term + str(error).removeprefix("reward")) from None

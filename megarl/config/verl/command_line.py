@@ -63,7 +63,7 @@ def _words(argument: str) -> list[str]:
         words = []
     landmarks = [word for word in words if re.match(r"\s*[+~]*\w+(\.\w+)+=", word) or _ENTRY_POINT.fullmatch(word)]
     stripped = [re.sub(r"^[\s\\]+|[\s\\]+$", "", word) for word in (words if len(landmarks) > 1 else [text])]
-    return [word for word in stripped if word]
+    return [word for word in stripped if word not in ("", "$@")]  # Scripts end by passing their own arguments on.
 
 
 def _after_entry_point(words: list[str], problems: list[str]) -> list[str]:

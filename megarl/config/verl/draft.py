@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from megarl.config.methods import METHODS
 from megarl.config.schema import Config
 from megarl.config.show import tree_to_yaml
+from megarl.config.values import checked_value
 from megarl.config.verl.script import Script
+from megarl.core.errors import UserError
 from megarl.core.printable import printable
 
 _WIDTH = 120
@@ -27,6 +29,7 @@ class Draft:
         self.script, self.problems = script, problems
         self.settings: dict[str, Setting] = {}
         self.warnings: list[str] = []
+        self._refused: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key].value if key in self.settings else None
@@ -46,8 +49,22 @@ class Draft:
 
     def refuse(self, source: str, reason: str) -> None:
         """Record that the value of verl's `source` would change the result and has no equivalent."""
-        origin = "" if source in self.script else f" (the default of verl {self.script.release.name})"
-        self.problems.append(f"{self.script.show(source)}{origin}: {reason}.")
+        self._refused.add(source)
+        if source in self.script:
+            self.problems.append(f"{self.script.show(source)}: {reason}.")
+        # The default also stands in for a value that could not be read, which is already listed.
+        elif not any(problem.startswith((f"{source} ", f"{source}:")) for problem in self.problems):
+            default = f"{self.script.show(source)} (the default of verl {self.script.release.name})"
+            self.problems.append(f"{default}: {reason}.")
+
+    def refuse_invalid_values(self) -> None:
+        """Refuse the origin of each value that megarl's key does not take, unless it is refused already."""
+        for key, (value, sources) in self.settings.items():
+            if sources and self._refused.isdisjoint(sources):
+                try:
+                    checked_value(key, value)
+                except UserError as error:
+                    self.refuse(sources[0], f"megarl's {str(error).removesuffix('.')}")
 
     def warn(self, text: str) -> None:
         """Record a difference from verl that the user should know of before training."""

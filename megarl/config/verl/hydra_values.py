@@ -16,7 +16,7 @@ from megarl.config.verl.command_line import CommandLine
 from megarl.config.verl.dotted import flatten, insert
 from megarl.config.verl.keys import KEYS, current_name
 
-_SHELL_VARIABLE = re.compile(r"\$\{?[A-Z][A-Z_0-9]+\b")
+_SHELL_VARIABLE = re.compile(r"\$\{?[A-Z][A-Z_0-9]+\b|\$[A-Za-z_]\w*|\$\(.*\)")
 
 
 def _single_value(*values: Any) -> Any:

@@ -34,6 +34,7 @@ _DATA = {
     "data.prompt_key": Key(str, "prompt", "`data.prompt_key`"),
     "data.image_key": Key(str, None, "Refused, unless the training files lack that column"),
     "data.train_batch_size": Key(int, 1024, "`rollout.prompts`"),
+    "data.gen_batch_size": Key(int, None, "`rollout.prompts`, in 0.4 or with `trainer.use_v1=false`"),
     "data.max_prompt_length": Key(int, 512, "`data.max_prompt_tokens`"),
     "data.max_response_length": Key(int, 512, "`rollout.max_new_tokens`"),
     "data.filter_overlong_prompts": Key(bool, False, "`data.overlong=drop`"),
@@ -144,11 +145,11 @@ _MODEL = {
     f"{TRANSFORMER}fp8": Key(str, None, "`fp8.format`"),
     f"{TRANSFORMER}fp8_recipe": Key(str, "delayed", "`fp8.recipe`"),
     f"{MEGATRON}router_replay.mode": Key(str, "disabled", "`train.routing_replay`, for `R3`"),
-    f"{ROLLOUT}enable_rollout_routing_replay": Key(bool, False, "`train.routing_replay`"),
+    f"{ROLLOUT}enable_rollout_routing_replay": Key(bool, False, "`train.routing_replay`, with `R3`"),
 }
 _LAYOUT = {
-    "model_engine": Key(str, "dp", "Decides which recomputation key counts"),
-    f"{ACTOR}strategy": Key(str, "fsdp", "Decides which recomputation key counts"),
+    "model_engine": Key(str, "dp", "Decides which keys of recomputation and LoRA count"),
+    f"{ACTOR}strategy": Key(str, "fsdp", "Decides which keys of recomputation and LoRA count"),
     f"{MEGATRON}tensor_model_parallel_size": Key(int, 1, "`parallel.tp`"),
     f"{MEGATRON}pipeline_model_parallel_size": Key(int, 1, "`parallel.pp`"),
     f"{MEGATRON}virtual_pipeline_model_parallel_size": Key(int, None, "`parallel.vpp`"),
@@ -170,6 +171,7 @@ _LAYOUT = {
     "trainer.device": Key(str, "cuda", "`cluster.gpus_per_node=0`, for `cpu`"),
 }
 _RUN = {
+    "trainer.use_v1": Key(bool, True, "Decides whether `data.gen_batch_size` counts"),
     "trainer.total_epochs": Key(int, 30, "`run.epochs`"),
     "trainer.total_training_steps": Key(int, None, "`run.steps`"),
     "trainer.default_local_dir": Key(str, None, "`run.dir`; by default `checkpoints/PROJECT/EXPERIMENT`"),
@@ -252,6 +254,7 @@ OTHER_NAMES = {
     f"{ACTOR}fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}ulysses_sequence_parallel_size",
     f"{ACTOR}veomni.ulysses_parallel_size": f"{ACTOR}ulysses_sequence_parallel_size",
     f"{ACTOR}fsdp_config.dtype": f"{MEGATRON}dtype",
+    f"{ACTOR}fsdp_config.mixed_precision.param_dtype": f"{MEGATRON}dtype",
     f"{ACTOR}router_replay.mode": f"{MEGATRON}router_replay.mode",
     f"{ACTOR}veomni.router_replay.mode": f"{MEGATRON}router_replay.mode",
 }

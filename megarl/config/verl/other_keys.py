@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from megarl.config.verl.keys import ACTOR, MEGATRON, MODEL, OPTIM, ROLLOUT, TRANSFORMER
+from megarl.config.verl.keys import ACTOR, MEGATRON, MODEL, ROLLOUT, TRANSFORMER
 
 
 class Unsupported(NamedTuple):
@@ -131,7 +131,7 @@ HARMLESS = [
     *_under("", "actor_rollout_ref.ref.* *.fsdp_config.* *.veomni.* *.torchtitan.* *.use_remove_padding"),
     *_under(
         "data.",
-        "val_batch_size gen_batch_size dataloader_num_workers filter_overlong_prompts_workers return_* "
+        "val_batch_size dataloader_num_workers filter_overlong_prompts_workers return_* "
         "validation_shuffle video_key audio_key image_patch_size",
     ),
     *_under(
@@ -147,7 +147,7 @@ HARMLESS = [
         "policy_loss.ppo_kl_coef policy_loss.dro_beta",
     ),
     *_under(
-        OPTIM,
+        "*.optim.",
         "total_training_steps zero_indexed_step use_* *_dtype lr_wsd_* muon_* override_optimizer_config.*offload* "
         "override_optimizer_config.overlap_* override_optimizer_config.use_precision_aware_optimizer",
     ),
@@ -182,19 +182,20 @@ HARMLESS = [
     *_under(
         "critic.",
         "strategy *_micro_batch_size* *_max_token_len_per_gpu use_dynamic_bsz ulysses_sequence_parallel_size fsdp.* "
-        "megatron.* model.enable_* model.use_* model.tokenizer_path data_loader_seed optim.total_training_steps",
+        "megatron.* model.enable_* model.use_* model.tokenizer_path data_loader_seed model.lora* "
+        "model.target_modules model.fused_kernel_options.* model.tiled_mlp.*",
     ),
     *_under(
         "reward.",
         "num_workers reward_model.* reward_manager.module.name reward_kwargs.overlong_buffer_cfg.log",
     ),
     *_under("reward_model.", "model.* rollout.* *micro_batch_size* num_workers launch_reward_fn_async use_*"),
-    *_under("reward_model.", "enable_resource_pool n_gpus_per_node nnodes"),
+    *_under("reward_model.", "enable_resource_pool n_gpus_per_node nnodes strategy megatron.* ulysses_*"),
     *_under(
         "trainer.",
         "balance_batch log_val_generations val_generations_to_log_to_wandb validation_data_dir default_hdfs_dir "
         "resume_from_path del_local_ckpt_after_load max_critic_ckpt_to_keep remove_previous_ckpt_in_save "
-        "esi_redundant_time ray_wait_register_center_timeout use_legacy_worker_impl use_v1 v1.* profile_steps",
+        "esi_redundant_time ray_wait_register_center_timeout use_legacy_worker_impl v1.* profile_steps",
     ),
 ]
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from megarl.config.verl.dotted import insert
 from megarl.config.verl.keys import ACTOR, KEYS, current_name, table_key
 from megarl.config.verl.releases import Release
+from megarl.core.redaction import HIDDEN, SECRET_NAME, redact_url
 
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
@@ -27,12 +28,12 @@ class Script:
         self._spellings: dict[str, str] = {}
         for spelling, value in values.items():
             key = current_name(spelling)
-            if value is None and (key != spelling or (key in KEYS and KEYS[key].kind is dict)):
-                continue  # verl keeps its former names, and null means that they are not in use.
             mapping = table_key(key)
             if mapping and mapping != key:
                 insert(self.given.setdefault(mapping, {}), key.removeprefix(f"{mapping}."), value)
                 continue
+            if value is None and (key != spelling or (key in KEYS and KEYS[key].kind is dict)):
+                continue  # verl keeps its former names, and null means that they are not in use.
             try:
                 self._add(key, spelling, _converted(key, value) if key in KEYS else value)
             except ValueError as error:
@@ -76,8 +77,13 @@ class Script:
 
 
 def _override(key: str, value: Any) -> str:
+    """Return `key=value` without secrets. Scripts hand their API keys to Ray's workers as `env_vars`."""
+    if ".env_vars." in key or SECRET_NAME.search(key.rpartition(".")[2]):
+        return f"{key}={HIDDEN}"
+    if isinstance(value, dict):
+        return f"{key}={{...}}"
     is_plain = isinstance(value, str) and value.isprintable()
-    return f"{key}={value if is_plain else json.dumps(value, default=str)}"
+    return f"{key}={redact_url(value if is_plain else json.dumps(value, default=str))}"
 
 
 def _converted(key: str, value: Any) -> Any:

@@ -48,6 +48,7 @@ def translate(arguments: Sequence[str], version: str | None = None) -> Translati
         )
     for part in _PARTS:
         part.translate(script, draft)
+    draft.refuse_invalid_values()
     comments = _account_for_other_keys(script, draft)
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems)

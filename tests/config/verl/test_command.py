@@ -35,6 +35,7 @@ PASTES = {
     "prefixes": [f"+{CLEAN[0]}", f"++{CLEAN[1]}", *CLEAN[2:]],
     "backslashes": ["\\", f" {CLEAN[0]}", " ", f"{CLEAN[1]}\\", f"{CLEAN[2]}\r", "", f"\\\n{CLEAN[3]}"],
     "one argument": ["python3 -m verl.trainer.main_ppo \\\r\n  " + " \\ \n  ".join(CLEAN) + " 2>&1 | tee log"],
+    "script's arguments": [f'python3 -m verl.trainer.main_ppo {" ".join(CLEAN)} "$@"'],
     "quotes": [*CLEAN[:1], "data.train_files='train.parquet'", 'algorithm.adv_estimator="grpo"', *CLEAN[3:]],
     "repeated": ["actor_rollout_ref.rollout.n=9", *CLEAN],
     "deleted": [*CLEAN, "data.train_batch_size=9", "~data.train_batch_size"],
@@ -78,6 +79,9 @@ def test_references_and_mappings_are_resolved(monkeypatch):
     [
         ("data.train_files=$HOME/train.parquet", "did not expand $HOME"),
         ("data.train_files=${HOME}/train.parquet", "shell variable"),
+        ("data.val_files=$test_files", "did not expand $test_files"),
+        ("trainer.experiment_name=run_$(date +%s)", "did not expand $(date +%s)"),
+        ("actor_rollout_ref.rollout.n=four", "must be a whole number"),
         ("data.train_batch_size=", "is empty"),
         ("data.train_batch_size=8,16", "sweep"),
         ("data.train_batch_size=${data.train_batch_size}", "cannot be read"),
@@ -110,6 +114,18 @@ def test_a_users_own_config_is_read_below_the_overrides(tmp_path):
 def test_a_value_cannot_leave_its_comment():
     text = translate([*CLEAN, "trainer.validation_data_dir='a\noptim: {lr: 5}\u2028b: 1\x1b[2J'"]).yaml
     assert yaml.safe_load(text) == yaml.safe_load(translate(CLEAN).yaml) and "\x1b" not in text
+
+
+def test_comments_and_errors_hide_secrets(from_verl):
+    unused = [
+        "+ray_kwargs.ray_init.runtime_env.env_vars={WANDB_API_KEY:hunter2,HUB_TOKEN:hunter2}",
+        "+custom_reward_function.reward_kwargs.api_key=hunter2",
+    ]
+    text = from_verl([*CLEAN, *unused]).out
+    assert "env_vars.HUB_TOKEN=<hidden>" in text and "reward_kwargs" in text and "hunter2" not in text
+    refused = ["+trainer.wandb_api_key=hunter2", "reward.sandbox_fusion.url='http://me:hunter2@127.0.0.1/run'"]
+    message = from_verl([*CLEAN, *refused], status=2).err
+    assert message.count("<hidden>") == 2 and "hunter2" not in message
 
 
 def test_warnings_and_errors_stay_off_standard_output(from_verl):

@@ -111,6 +111,17 @@ TRANSLATED = {
     "@model.lora.rank=8 @model.lora.target_modules=[linear_fc1]": {
         "lora.alpha": 32, "lora.targets": ["gate_proj", "up_proj"],
     },
+    "@model.lora.rank=8 @model.lora_rank=4": {"lora.rank": 4, "lora.alpha": 16},
+    "model_engine=megatron @model.lora.rank=8 @model.lora_rank=4": {"lora.rank": 8, "lora.alpha": 32},
+    "data.gen_batch_size=64": {"rollout.prompts": 1024},
+    "data.gen_batch_size=512 trainer.use_v1=False": {"rollout.prompts": 512},
+    "+data.gen_batch_size=512 @actor.use_cispo=True": {"rollout.prompts": 512},
+    "algorithm.adv_estimator=gae critic.model.lora_alpha=8 critic.optim.main_grads_dtype=fp32": {"lora.rank": None},
+    "custom_reward_function.path=r.py +custom_reward_function.reward_kwargs={limit:null,tag:'1e3'}": {
+        "reward.kwargs": {"limit": None, "tag": "1e3"},
+    },
+    "trainer.experiment_name='5e-7'": {"tracking.name": "5e-7"},
+    "@rollout.enable_rollout_routing_replay=True": {"train.routing_replay": False},
     "@actor.router_replay.mode=R3 @rollout.enable_rollout_routing_replay=True": {"train.routing_replay": True},
     "@rollout.tensor_model_parallel_size=2 @rollout.data_parallel_size=4 @rollout.expert_parallel_size=8": {
         "rollout.tp": 8, "rollout.attention_dp": 4, "rollout.ep": 8,
@@ -174,6 +185,9 @@ REFUSED = [
     "@actor.optim.lr_warmup_steps_ratio=0.1",
     "@actor.shuffle=True",
     "@actor.megatron.dtype=float16",
+    "+@actor.fsdp_config.mixed_precision.param_dtype=fp16",
+    "@rollout.n=0",
+    "@actor.clip_ratio_c=1.0",
     "+@actor.megatron.override_transformer_config.moe_aux_loss_coeff=0.01",
     "@actor.megatron.router_replay.mode=R2",
     "@rollout.multi_turn.enable=True",
@@ -213,14 +227,19 @@ def test_all_problems_are_listed_at_once():
     assert len(found) == 5 and all(any(cause in problem for problem in found) for cause in causes)
 
 
-def test_a_value_that_megarl_refuses_is_an_error_and_no_config():
-    with pytest.raises(UserError, match=r"rollout\.temperature must be above 0"):
-        translate(words(f"{GRPO} @rollout.temperature=0"))
+def test_a_value_that_megarl_refuses_is_listed_with_the_others_under_verls_key():
+    temperature, shuffle = problems(f"{GRPO} @rollout.temperature=0 @actor.shuffle=True")
+    assert temperature.startswith(
+        "actor_rollout_ref.rollout.temperature=0.0: megarl's rollout.temperature must be above"
+    )
+    assert "shuffle" in shuffle
 
 
 def test_a_key_that_verl_ignores_gets_a_warning():
     assert "clip_ratio=0.3 has no effect" in warnings(f"{GRPO} @actor.clip_ratio=0.3")
     assert "use_kl_in_reward is off" in warnings(f"{PPO} algorithm.kl_ctrl.kl_coef=0.01")
+    assert "reads only actor_rollout_ref.model.lora_rank" in warnings(f"{GRPO} @model.lora.rank=8")
+    assert "is not R3" in warnings(f"{GRPO} @rollout.enable_rollout_routing_replay=True")
     assert "no effect" not in warnings(GRPO)
 
 

@@ -45,8 +45,16 @@ def _precision(script: Script, draft: Draft) -> None:
 
 def _adapters(script: Script, draft: Draft) -> None:
     """Translate LoRA, for which verl has one set of keys under FSDP and another under Megatron."""
-    if script[f"{MODEL}lora.rank"] > 0:
-        draft.copy("lora.rank", f"{MODEL}lora.rank")
+    own, other = f"{MODEL}lora_rank", f"{MODEL}lora.rank"
+    if script.uses_megatron:
+        own, other = other, own
+    rank = own if script[own] > 0 else other
+    if script[rank] <= 0:
+        return
+    if rank != own:
+        draft.warn(f"{script.show(rank)} is translated, though verl's trainer reads only {own} with this back end.")
+    draft.copy("lora.rank", rank)
+    if rank == f"{MODEL}lora.rank":
         draft.copy("lora.alpha", f"{MODEL}lora.alpha")
         if modules := as_list(script[f"{MODEL}lora.target_modules"]):
             if not set(modules) <= _FUSED_MODULES.keys():
@@ -54,8 +62,7 @@ def _adapters(script: Script, draft: Draft) -> None:
             targets = [target for module in modules for target in _FUSED_MODULES.get(module, [])]
             draft.set("lora.targets", targets, f"{MODEL}lora.target_modules")
         draft.warn("Megatron puts one adapter on a fused projection, and megarl one on each part, as PEFT does.")
-    elif script[f"{MODEL}lora_rank"] > 0:
-        draft.copy("lora.rank", f"{MODEL}lora_rank")
+    else:
         draft.copy("lora.alpha", f"{MODEL}lora_alpha")
         modules = as_list(script[f"{MODEL}target_modules"])
         draft.set("lora.targets", "all" if modules == ["all-linear"] else modules, f"{MODEL}target_modules")
@@ -65,7 +72,7 @@ def _routing_replay(script: Script, draft: Draft) -> None:
     mode, records_routes = f"{MEGATRON}router_replay.mode", f"{ROLLOUT}enable_rollout_routing_replay"
     if script[mode] not in ("disabled", "R3"):
         draft.refuse(mode, "megarl replays only the sampler's routes, which is R3")
-    elif script[mode] == "R3" or script[records_routes]:
+    elif script[mode] == "R3":
         draft.set("train.routing_replay", True, mode, records_routes)
-        if script[mode] != "R3":
-            draft.warn("Without router_replay.mode=R3, verl records routes and does not replay them. megarl does both.")
+    elif script[records_routes]:
+        draft.warn(f"{script.show(records_routes)} has no effect in verl, since router_replay.mode is not R3.")

@@ -3,7 +3,7 @@
 from megarl.config.verl.data_files import as_list, has_column
 from megarl.config.verl.draft import Draft
 from megarl.config.verl.keys import ROLLOUT
-from megarl.config.verl.releases import V0_9
+from megarl.config.verl.releases import V0_4, V0_9
 from megarl.config.verl.script import Script
 
 _VALIDATION = f"{ROLLOUT}val_kwargs."
@@ -13,7 +13,7 @@ _TRUNCATIONS = {"error": "error", "left": "cut_left", "right": "cut_right"}
 def translate(script: Script, draft: Draft) -> None:
     _prompts(script, draft)
     _lengths(script, draft)
-    draft.copy("rollout.prompts", "data.train_batch_size")
+    draft.copy("rollout.prompts", _batch_size_key(script))
     draft.copy("rollout.samples", f"{ROLLOUT}n")
     for name in ("temperature", "top_p", "ignore_eos"):
         draft.copy(f"rollout.{name}", ROLLOUT + name)
@@ -24,6 +24,14 @@ def translate(script: Script, draft: Draft) -> None:
     if script["data.val_files"]:
         draft.copy("data.eval", "data.val_files")
     _validation(script, draft)
+
+
+def _batch_size_key(script: Script) -> str:
+    """Return the key that counts a step's prompts. verl's older trainer takes each of its loader's batches whole."""
+    is_older_trainer = script.release is V0_4 or not script["trainer.use_v1"]
+    if is_older_trainer and script["data.gen_batch_size"] and not script["algorithm.filter_groups.enable"]:
+        return "data.gen_batch_size"
+    return "data.train_batch_size"
 
 
 def _prompts(script: Script, draft: Draft) -> None:
