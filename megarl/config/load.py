@@ -62,25 +62,27 @@ def check_training_data(config: Config) -> None:
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
-    config = _merge(path, [*overrides, "data.train=null"], mistakes := Mistakes())
-    config.run.dir = config.run.dir or f"runs/{path.stem}"
-    _raise_together(mistakes, broken_rules(for_evaluation(config)))
-    return checked_for_evaluation(config)
+    config = for_evaluation(_merge(path, [*overrides, "data.train=null"], mistakes := Mistakes()))
+    _raise_together(mistakes, broken_rules(config))
+    _check_held_out(config)
+    return config
 
 
 def checked_for_evaluation(config: Config) -> Config:
     """Return the config that an evaluation runs with, or raise UserError."""
     check_rules(config := for_evaluation(config))
+    _check_held_out(config)
+    return config
+
+
+def _check_held_out(config: Config) -> None:
     if not has_held_out(config):
         raise UserError("data.eval is required: the benchmarks to score.")
-    return config
 
 
 def load_any_config(path: Path | None, overrides: Sequence[str], needs_data: bool = False) -> Config:
     """Load and check a config, which by default need not name any data."""
     config = _merge(path, overrides, mistakes := Mistakes())
-    if path and not config.run.dir:
-        config.run.dir = f"runs/{path.stem}"
     rules = Mistakes(broken_rules(config))
     if needs_data and not has_held_out(config) and not config.tasks:  # Held-out data is enough for `megarl.evaluate`.
         with rules.noting():
@@ -114,7 +116,10 @@ def _raise_together(mistakes: Mistakes, broken: list[str]) -> None:
 def _merge(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> Config:
     """Return the merged config, and note its mistakes. One that stops the merge is raised, with those before it."""
     with mistakes.noting():
-        return build_config(_merged_tree(path, overrides, mistakes), mistakes)
+        config = build_config(_merged_tree(path, overrides, mistakes), mistakes)
+        if path and not config.run.dir:
+            config.run.dir = f"runs/{path.stem}"
+        return config
     raise mistakes.error()
 
 
