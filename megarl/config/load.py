@@ -20,12 +20,12 @@ from omegaconf.errors import (
 from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
-from megarl.config.mistakes import Mistakes
+from megarl.config.mistakes import Mistakes, prefixing_errors
 from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.row_sources import for_evaluation, row_source
 from megarl.config.rules import broken_rules, check_reward_file, check_rules, check_urls
 from megarl.config.schema import Config, RewardConfig
-from megarl.config.tasks import has_held_out, task_configs
+from megarl.config.tasks import has_held_out, task_configs, task_prefix
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, known_keys, unknown_key
 from megarl.core.errors import UserError
 from megarl.core.text_files import open_text
@@ -208,10 +208,8 @@ def _parse_task_override(key: str, text: str) -> dict[str, Any]:
     """Return an override of `tasks`, in which one setting is read as it is at the top level."""
     parts = key.split(".", 2)
     if len(parts) == 3 and "." in parts[2]:
-        try:
+        with prefixing_errors(task_prefix(parts[1])):
             return {"tasks": {parts[1]: _parse_override(f"{parts[2]}={text}")}}
-        except UserError as error:
-            raise UserError(f"tasks.{parts[1]}: {error}") from error
     check_escapes(text, key)
     try:
         return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={text}"])))

@@ -13,20 +13,32 @@ class Mistakes:
         self.messages = list(messages)
 
     @contextmanager
-    def noting(self, prefix: str = "") -> Iterator[None]:
+    def noting(self) -> Iterator[None]:
         """Note a UserError in the block, and go on after it."""
         try:
             yield
         except UserError as error:
-            self.messages += (prefix + message for message in getattr(error, "messages", [str(error)]))
+            self.messages += _messages_of(error)
 
     def error(self) -> UserError:
         """Return one error that has every message."""
-        return _SeveralErrors(list(dict.fromkeys(self.messages)))
+        messages = list(dict.fromkeys(self.messages))
+        return UserError(messages[0]) if len(messages) == 1 else _SeveralErrors(messages)
 
     def raise_any(self) -> None:
         if self.messages:
             raise self.error()
+
+
+@contextmanager
+def prefixing_errors(prefix: str) -> Iterator[None]:
+    """Put `prefix`, such as the name of a file or a task, before each message of a UserError in the block."""
+    try:
+        yield
+    except UserError as error:
+        if not prefix:
+            raise
+        raise Mistakes(prefix + message for message in _messages_of(error)).error() from error
 
 
 class _SeveralErrors(UserError):
@@ -35,5 +47,8 @@ class _SeveralErrors(UserError):
         self.messages = messages
 
     def __str__(self) -> str:
-        count = len(self.messages)
-        return self.messages[0] if count == 1 else "\n- ".join([f"The config has {count} mistakes:", *self.messages])
+        return "\n- ".join([f"The config has {len(self.messages)} mistakes:", *self.messages])
+
+
+def _messages_of(error: UserError) -> list[str]:
+    return error.messages if isinstance(error, _SeveralErrors) else [str(error)]

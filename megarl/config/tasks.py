@@ -4,13 +4,12 @@
 step.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megarl.config.mistakes import prefixing_errors
 from megarl.config.schema import Config
-from megarl.core.errors import UserError
 
 # The keys of each group together name one thing. A task that sets a key of the first kind inherits none of the group.
 _NAMING_KEYS = {
@@ -32,17 +31,16 @@ class TaskSpec:
         return f"tasks.{self.name}.{setting}" if self.name else setting
 
     def labelled(self, message: str) -> str:
-        return f"tasks.{self.name}: {message}" if self.name else message
+        return task_prefix(self.name) + message
 
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
+    def named_in_errors(self) -> AbstractContextManager[None]:
         """Put the task's name before the message of any UserError in the block."""
-        try:
-            yield
-        except UserError as error:
-            if not self.name:
-                raise
-            raise UserError(self.labelled(str(error))) from error
+        return prefixing_errors(task_prefix(self.name))
+
+
+def task_prefix(name: str) -> str:
+    """Return what starts a message about a task. The top-level task has no name, and gets nothing."""
+    return f"tasks.{name}: " if name else ""
 
 
 def task_specs(config: Config) -> list[TaskSpec]:

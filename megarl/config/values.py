@@ -14,9 +14,10 @@ from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from megarl.config.mistakes import Mistakes
+from megarl.config.mistakes import Mistakes, prefixing_errors
 from megarl.config.schema import Config
 from megarl.config.sections.reward import WHOLE_REWARD_KEYS
+from megarl.config.tasks import task_prefix
 from megarl.core.errors import UserError, nearest
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config) if section.name != "tasks"}
@@ -63,7 +64,7 @@ def known_keys(tree: dict[Any, Any], mistakes: Mistakes, prefix: str = "") -> di
             mistakes.messages.append(f"{prefix}{unknown_key(str(section))}")
             continue
         for name, value in values.items():
-            with mistakes.noting(prefix):
+            with mistakes.noting(), prefixing_errors(prefix):
                 if (key := f"{section}.{name}") not in SETTINGS:
                     raise unknown_key(key)
                 # OmegaConf cannot merge a list with a mapping, and would not say where they met.
@@ -80,7 +81,7 @@ def build_config(tree: dict[str, Any], mistakes: Mistakes) -> Config:
     for name, task in (tree.get("tasks") or {}).items():
         if task is not None:
             own = {section: values for section, values in task.items() if section != "weight"}
-            config.tasks[name] = {"weight": 1.0} | _checked_sections(own, mistakes, f"tasks.{name}: ")
+            config.tasks[name] = {"weight": 1.0} | _checked_sections(own, mistakes, task_prefix(name))
             with mistakes.noting():
                 config.tasks[name]["weight"] = _weight(name, task.get("weight", 1))
     return config
@@ -100,7 +101,7 @@ def _known_tasks(tasks: Any, mistakes: Mistakes, prefix: str) -> dict[str, Any] 
         if not re.fullmatch(r"[\w-]+", str(name)):
             mistakes.messages.append(f"{prefix}A task's name takes only letters, digits, _ and -, not {name!r}.")
         elif task is not None:
-            known[str(name)] = _known_task(task, mistakes, f"{prefix}tasks.{name}: ")
+            known[str(name)] = _known_task(task, mistakes, prefix + task_prefix(str(name)))
     return known
 
 
@@ -120,7 +121,7 @@ def _checked_sections(tree: dict[str, Any], mistakes: Mistakes, prefix: str = ""
     sections: dict[str, Any] = {name: {} for name in tree}
     for name, values in tree.items():
         for key, value in values.items():
-            with mistakes.noting(prefix):
+            with mistakes.noting(), prefixing_errors(prefix):
                 sections[name][key] = checked_value(f"{name}.{key}", value)
     return sections
 
