@@ -1,6 +1,5 @@
 """The base class of multi-turn environments. Each of the policy's turns becomes one training row."""
 
-import asyncio
 import sys
 import traceback
 from collections import Counter
@@ -16,8 +15,9 @@ from megarl.core.records import Episode, Group, Ints, Messages, Problem, Row, Sc
 from megarl.core.redaction import redact_secrets
 from megarl.core.seeds import derive_seed
 from megarl.data.prompts import as_messages
-from megarl.envs.environment import Environment, Sampler
+from megarl.envs.environment import Sampler
 from megarl.envs.history import ChatFormat, History
+from megarl.envs.multi_turn import MultiTurn
 from megarl.rewards.short_answers import final_answer
 
 _TRUNCATION_MARK = "\n[cut]"
@@ -36,7 +36,7 @@ class Chat:
     counts: Counter[str] = field(default_factory=Counter)  # Logged as agent/NAME, the mean over episodes.
 
 
-class Dialogue(Environment):
+class Dialogue(MultiTurn):
     """An environment in which the policy and `respond` take turns, within the limits of the config's `agent` section.
 
     A subclass defines `respond`, and may override `grade`, `opening` and `schemas`. An exception from `respond` or
@@ -74,15 +74,11 @@ class Dialogue(Environment):
         """The chat template, with this environment's tool schemas."""
         return ChatFormat(self.tokenizer, self.config, self.schemas())
 
-    def max_length(self, longest_prompt: int) -> int:
-        return self._conversation_limit
-
     def is_waiting(self) -> bool:
         return self._waiting > 0 or super().is_waiting()
 
     async def check(self) -> None:
-        if (self.config.agent.max_context_tokens or 0) > self.context:
-            raise UserError(f"agent.max_context_tokens can be at most {self.context} for this model.")
+        await super().check()
         if self.config.data.overlong.startswith("cut"):
             raise UserError("A dialogue's prompt cannot be cut. Set data.overlong to drop or error.")
         names = [
@@ -166,12 +162,3 @@ class Dialogue(Environment):
 
     def _prompt_for_reward(self, problem: Problem) -> Messages:
         return _shown_opening.get(None) or self.opening(problem)
-
-    @cached_property
-    def _episode_slots(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self.config.agent.concurrency)
-
-    @property
-    def _conversation_limit(self) -> int:
-        """The most tokens that a conversation may reach."""
-        return self.config.agent.max_context_tokens or self.context

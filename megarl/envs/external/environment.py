@@ -15,10 +15,11 @@ from megarl.envs.endpoint.formats import ClientFormat
 from megarl.envs.endpoint.protocol import ApiError, ChatRequest, Choice
 from megarl.envs.endpoint.server import Endpoint
 from megarl.envs.endpoint.session import Session
-from megarl.envs.environment import Environment, Sampler
+from megarl.envs.environment import Sampler
 from megarl.envs.external.agent_process import Crash, Result
 from megarl.envs.external.agent_runner import AgentRunner
 from megarl.envs.external.hidden_fields import without_answers
+from megarl.envs.multi_turn import MultiTurn
 from megarl.rewards.results import failed_score
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.short_answers import final_answer
@@ -66,7 +67,7 @@ class _Calls:
             self._timeout.reschedule(None if self.in_flight else deadline)
 
 
-class External(Environment):
+class External(MultiTurn):
     """Trains on every call that `agent.function` or `agent.command` makes."""
 
     _shares_first_prompt = False
@@ -74,20 +75,15 @@ class External(Environment):
     def __init__(self, config: Config, tokenizer: Any, rewards: Scorer, context: int) -> None:
         super().__init__(config, tokenizer, rewards, context)
         self._formats, self._runner = ClientFormat(config, tokenizer), AgentRunner(config)
-        self._endpoint, self._slots = Endpoint("policy"), asyncio.Semaphore(config.agent.concurrency)
-        self._limit = config.agent.max_context_tokens or context
+        self._endpoint = Endpoint("policy")
         self._playing: set[_Calls] = set()
         self._starting: asyncio.Future[Any] | None = None
-
-    def max_length(self, longest_prompt: int) -> int:
-        return self._limit
 
     def is_waiting(self) -> bool:
         return any(not calls.in_flight for calls in self._playing) or super().is_waiting()
 
     async def check(self) -> None:
-        if self._limit > self.context:
-            raise UserError(f"agent.max_context_tokens can be at most {self.context} for this model.")
+        await super().check()
         await self._start()
 
     async def close(self) -> None:
@@ -97,11 +93,11 @@ class External(Environment):
     async def play(self, task: Task, sampler: Sampler, seed: int | None) -> Episode:
         await self._start()
         sampling = replace(self._with_end_of_turn(task.sampling), max_new_tokens=self.config.rollout.max_new_tokens)
-        session = Session(self._formats, sampler, sampling, seed, self._limit)
+        session = Session(self._formats, sampler, sampling, seed, self._conversation_limit)
         problem = replace(task.problem, prompt=templated_prompt(task.problem, self.config.data))
         if self.config.agent.command:
             problem = replace(problem, extra_info=without_answers(problem.extra_info or {}, self.config))
-        async with self._slots:
+        async with self._episode_slots:
             result = await self._run_agent(problem, session)
         rows, text = session.rows, result if isinstance(result, str) else ""
         counts = {"turns": len(rows), "crashed": int(isinstance(result, Crash)), **session.counts}
