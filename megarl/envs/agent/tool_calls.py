@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
+BARE_CALL = r'\{\s*"(?:name|type)"\s*:'  # Matches the start of a call in JSON that has no tags around it.
 Schemas = list[dict[str, Any]]
 
-_BARE_CALL = re.compile(r'\{\s*"(?:name|type)"\s*:')
 _QWEN_CALL = {"open_pattern": r"<function=(?P<name>[^<>\n]+)>", "close": "</function>"}
 _QWEN_ARGUMENT = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
 _GLM_CALL = {"open_pattern": rf"{OPENING}\s*(?P<name>[\w.-]+)(?=\s*(?:<arg_key>|{CLOSING}))", "close": CLOSING}
@@ -39,7 +39,7 @@ def parse_hermes_call(text: str) -> ToolCall | None:
 
 def parse_llama_call(text: str) -> ToolCall | None:
     """Return the call in a bare JSON object. An object without `parameters` is an answer in JSON, not a call."""
-    start = _BARE_CALL.search(text)
+    start = re.search(BARE_CALL, text)
     found = first_object(text[start.start() :]) if start else None
     if not found or not found.keys() & {"parameters", "arguments", "function"}:
         return None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.data.chat_template import QUESTION, render_sample
 from megarl.envs.agent.tool_calls import (
+    BARE_CALL,
     CLOSING,
     OPENING,
     Schemas,
@@ -51,18 +52,24 @@ class ToolFormat:
 
     def parse_all(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         """Return the text before a turn's first call, and each call that parses and has a mapping as its arguments."""
-        calls, before, start = list[ToolCall](), text, None
-        starts = [found.start() for found in re.finditer(self.start_pattern, text)]
-        for begin, end in pairwise([*starts, len(text)]):
-            # What looks like a start may lie inside an argument, so a piece that is no call joins the next one.
-            for first in dict.fromkeys([begin if start is None else start, begin]):
-                if (call := self.parse(text[first:end], schemas)) and isinstance(call.arguments, dict):
-                    before, start = before if calls else text[:first], None
-                    calls.append(call)
+        calls = dict(self._calls_by_position(text, schemas))
+        return text[: min(calls, default=len(text))], list(calls.values())
+
+    def _calls_by_position(self, text: str, schemas: Schemas) -> Iterator[tuple[int, ToolCall]]:
+        """Cut the text wherever a call may start, and yield each call with its position.
+
+        A cut may lie inside an argument. So a piece is first tried along with those since the last call, and then alone.
+        """
+        cuts = [found.start() for found in re.finditer(self.start_pattern, text)]
+        unparsed: list[int] = []  # Where each piece since the last call starts.
+        for cut, end in pairwise([*cuts, len(text)]):
+            unparsed.append(cut)
+            for start in sorted({unparsed[0], cut}):
+                call = self.parse(text[start:end], schemas)
+                if call and isinstance(call.arguments, dict):
+                    yield start, call
+                    unparsed.clear()
                     break
-            else:
-                start = begin if start is None else start
-        return before, calls
 
 
 def _as_json(value: Any) -> str:
@@ -112,7 +119,7 @@ LLAMA_JSON = ToolFormat(
     attempt_pattern=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
     stop_strings=(),
     arguments_key="parameters",
-    start_pattern=r'(<\|python_tag\|>\s*)?\{\s*"(name|type)"\s*:',
+    start_pattern=rf"(<\|python_tag\|>\s*)?{BARE_CALL}",
 )
 QWEN_XML = ToolFormat(
     "qwen_xml",
