@@ -24,7 +24,7 @@ class ChatFormat:
     """Converts between messages, text and token ids, using a tokenizer's chat template and the tools' schemas."""
 
     def __init__(
-        self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]], joins_results: bool = False
+        self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]], *, joins_results: bool = False
     ) -> None:
         """With `joins_results`, tool results in a row are one user message for a template without tools."""
         self._tokenizer, self._data, self._joins_results = tokenizer, config.data, joins_results

@@ -153,6 +153,15 @@ def choose_tool_format(config: Config, tokenizer: Any) -> ToolFormat:
     return found
 
 
+def uses_native_format(config: Config, tokenizer: Any) -> bool:
+    """Return whether the run's format is the chat template's own.
+
+    A template that is given the tools asks for its own format, so it may be given them only in that case.
+    """
+    native = template_tool_format(tokenizer)
+    return native is not None and config.agent.tool_format in ("auto", native.name)
+
+
 def template_tool_format(tokenizer: Any) -> ToolFormat | None:
     """Return the format of the chat template, Hermes for a template that has none, or None for an unknown one."""
     call = {"id": "sample123", "type": "function", "function": vars(_SAMPLE_CALL)}
@@ -173,12 +182,19 @@ def formats_shown_in(text: str) -> list[ToolFormat]:
     return [known for known in FORMATS.values() if re.match(known.description_pattern, text)]
 
 
-def with_tool_instructions(system: str, tool_format: ToolFormat, schemas: Schemas) -> str:
-    """Return a system prompt that asks for the format and lists the tools, for a chat template that does neither."""
-    if tool_format not in formats_shown_in(system):
-        system += f"\n\n{tool_format.instruction.strip()}"
-    listed = "\n".join(_as_json(schema["function"]) for schema in schemas)
-    return f"{system}\n\nYour tools:\n{listed}"
+def with_tool_instructions(system: str, ask_for: ToolFormat | None, tools: Schemas | None, note: str = "") -> str:
+    """Return a system prompt that also asks for a format, unless it shows it already, adds a note and lists the tools.
+
+    Pass None for a part that the chat template writes itself.
+    """
+    paragraphs = [system]
+    if ask_for and ask_for not in formats_shown_in(system):
+        paragraphs.append(ask_for.instruction.strip())
+    if note:
+        paragraphs.append(note)
+    if tools is not None:
+        paragraphs.append("Your tools:\n" + "\n".join(_as_json(schema["function"]) for schema in tools))
+    return "\n\n".join(paragraphs)
 
 
 def _is_written_in(tool_format: ToolFormat, text: str) -> bool:

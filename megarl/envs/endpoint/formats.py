@@ -14,7 +14,7 @@ from megarl.envs.agent.tool_formats import (
     SAMPLE_SCHEMAS,
     ToolFormat,
     choose_tool_format,
-    template_tool_format,
+    uses_native_format,
     with_tool_instructions,
 )
 from megarl.envs.endpoint.protocol import joined_parts
@@ -28,10 +28,8 @@ class ClientFormat:
     def __init__(self, config: Config, tokenizer: Any) -> None:
         self._config, self._tokenizer = config, tokenizer
         self.reader = ResponseReader(config, tokenizer)
-        # A chat template that is given the tools asks for its own format, so it gets them only if that is the run's.
-        native = template_tool_format(tokenizer)
-        is_native = native is not None and config.agent.tool_format in ("auto", native.name)
-        self._chat = ChatFormat(tokenizer, config, SAMPLE_SCHEMAS if is_native else [], joins_results=True)
+        schemas = SAMPLE_SCHEMAS if uses_native_format(config, tokenizer) else []
+        self._chat = ChatFormat(tokenizer, config, schemas, joins_results=True)
         self._writes_calls = self._chat.takes_tools and "tool_calls" in str(tokenizer.chat_template)
         markers = self.reader.reasoning
         self.has_reasoning = bool(markers and markers.closing in str(tokenizer.chat_template))
