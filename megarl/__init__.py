@@ -39,6 +39,7 @@ _MODULES = (
     "config.plugin_settings",
     "algorithms.advantages.interface",
     "api.calls",
+    "envs.environment",
     "envs.dialogue",
     "algorithms.objectives.interface",
 )

@@ -58,7 +58,7 @@ class ToolFormat:
     def _calls_by_position(self, text: str, schemas: Schemas) -> Iterator[tuple[int, ToolCall]]:
         """Cut the text wherever a call may start, and yield each call with its position.
 
-        A cut may lie inside an argument. So a piece is first tried along with those since the last call, and then alone.
+        A cut may lie inside an argument. So a piece is tried with those since the last call first, and then alone.
         """
         cuts = [found.start() for found in re.finditer(self.start_pattern, text)]
         unparsed: list[int] = []  # Where each piece since the last call starts.
