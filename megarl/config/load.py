@@ -20,12 +20,12 @@ from omegaconf.errors import (
 from megarl.config.aliases import translate
 from megarl.config.escapes import check_escapes
 from megarl.config.methods import METHODS
-from megarl.config.mistakes import Mistakes
+from megarl.config.mistakes import Mistakes, prefixing_errors
 from megarl.config.recipes import SHIPPED, find_config
 from megarl.config.row_sources import for_evaluation, row_source
 from megarl.config.rules import broken_rules, check_reward_file, check_rules, check_urls
 from megarl.config.schema import Config, RewardConfig
-from megarl.config.tasks import has_held_out, task_configs
+from megarl.config.tasks import has_held_out, task_configs, task_prefix
 from megarl.config.values import SECTIONS, SETTINGS, alternatives, build_config, known_keys, unknown_key
 from megarl.core.errors import UserError
 from megarl.core.text_files import open_text
@@ -62,25 +62,27 @@ def check_training_data(config: Config) -> None:
 
 def load_evaluation_config(path: Path, overrides: Sequence[str]) -> Config:
     """Load a config for `megarl eval`. A training config works too, and its training data is ignored."""
-    config = _merge(path, [*overrides, "data.train=null"], mistakes := Mistakes())
-    config.run.dir = config.run.dir or f"runs/{path.stem}"
-    _raise_together(mistakes, broken_rules(for_evaluation(config)))
-    return checked_for_evaluation(config)
+    config = for_evaluation(_merge(path, [*overrides, "data.train=null"], mistakes := Mistakes()))
+    _raise_together(mistakes, broken_rules(config))
+    _check_held_out(config)
+    return config
 
 
 def checked_for_evaluation(config: Config) -> Config:
     """Return the config that an evaluation runs with, or raise UserError."""
     check_rules(config := for_evaluation(config))
+    _check_held_out(config)
+    return config
+
+
+def _check_held_out(config: Config) -> None:
     if not has_held_out(config):
         raise UserError("data.eval is required: the benchmarks to score.")
-    return config
 
 
 def load_any_config(path: Path | None, overrides: Sequence[str], needs_data: bool = False) -> Config:
     """Load and check a config, which by default need not name any data."""
     config = _merge(path, overrides, mistakes := Mistakes())
-    if path and not config.run.dir:
-        config.run.dir = f"runs/{path.stem}"
     rules = Mistakes(broken_rules(config))
     if needs_data and not has_held_out(config) and not config.tasks:  # Held-out data is enough for `megarl.evaluate`.
         with rules.noting():
@@ -114,7 +116,10 @@ def _raise_together(mistakes: Mistakes, broken: list[str]) -> None:
 def _merge(path: Path | None, overrides: Sequence[str], mistakes: Mistakes) -> Config:
     """Return the merged config, and note its mistakes. One that stops the merge is raised, with those before it."""
     with mistakes.noting():
-        return build_config(_merged_tree(path, overrides, mistakes), mistakes)
+        config = build_config(_merged_tree(path, overrides, mistakes), mistakes)
+        if path and not config.run.dir:
+            config.run.dir = f"runs/{path.stem}"
+        return config
     raise mistakes.error()
 
 
@@ -203,10 +208,8 @@ def _parse_task_override(key: str, text: str) -> dict[str, Any]:
     """Return an override of `tasks`, in which one setting is read as it is at the top level."""
     parts = key.split(".", 2)
     if len(parts) == 3 and "." in parts[2]:
-        try:
+        with prefixing_errors(task_prefix(parts[1])):
             return {"tasks": {parts[1]: _parse_override(f"{parts[2]}={text}")}}
-        except UserError as error:
-            raise UserError(f"tasks.{parts[1]}: {error}") from error
     check_escapes(text, key)
     try:
         return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={text}"])))

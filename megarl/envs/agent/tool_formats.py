@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from megarl.config.schema import Config
 from megarl.core.errors import UserError
 from megarl.data.chat_template import QUESTION, render_sample
 from megarl.envs.agent.tool_calls import (
+    BARE_CALL,
     CLOSING,
     OPENING,
     Schemas,
@@ -51,18 +52,24 @@ class ToolFormat:
 
     def parse_all(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         """Return the text before a turn's first call, and each call that parses and has a mapping as its arguments."""
-        calls, before, start = list[ToolCall](), text, None
-        starts = [found.start() for found in re.finditer(self.start_pattern, text)]
-        for begin, end in pairwise([*starts, len(text)]):
-            # What looks like a start may lie inside an argument, so a piece that is no call joins the next one.
-            for first in dict.fromkeys([begin if start is None else start, begin]):
-                if (call := self.parse(text[first:end], schemas)) and isinstance(call.arguments, dict):
-                    before, start = before if calls else text[:first], None
-                    calls.append(call)
+        calls = dict(self._calls_by_position(text, schemas))
+        return text[: min(calls, default=len(text))], list(calls.values())
+
+    def _calls_by_position(self, text: str, schemas: Schemas) -> Iterator[tuple[int, ToolCall]]:
+        """Cut the text wherever a call may start, and yield each call with its position.
+
+        A cut may lie inside an argument. So a piece is tried with those since the last call first, and then alone.
+        """
+        cuts = [found.start() for found in re.finditer(self.start_pattern, text)]
+        unparsed: list[int] = []  # Where each piece since the last call starts.
+        for cut, end in pairwise([*cuts, len(text)]):
+            unparsed.append(cut)
+            for start in sorted({unparsed[0], cut}):
+                call = self.parse(text[start:end], schemas)
+                if call and isinstance(call.arguments, dict):
+                    yield start, call
+                    unparsed.clear()
                     break
-            else:
-                start = begin if start is None else start
-        return before, calls
 
 
 def _as_json(value: Any) -> str:
@@ -112,7 +119,7 @@ LLAMA_JSON = ToolFormat(
     attempt_pattern=rf"<\|python_tag\|>|{_NAME_THEN_PARAMETERS}",
     stop_strings=(),
     arguments_key="parameters",
-    start_pattern=r'(<\|python_tag\|>\s*)?\{\s*"(name|type)"\s*:',
+    start_pattern=rf"(<\|python_tag\|>\s*)?{BARE_CALL}",
 )
 QWEN_XML = ToolFormat(
     "qwen_xml",
@@ -146,6 +153,15 @@ def choose_tool_format(config: Config, tokenizer: Any) -> ToolFormat:
     return found
 
 
+def uses_native_format(config: Config, tokenizer: Any) -> bool:
+    """Return whether the run's format is the chat template's own.
+
+    A template that is given the tools asks for its own format, so it may be given them only in that case.
+    """
+    native = template_tool_format(tokenizer)
+    return native is not None and config.agent.tool_format in ("auto", native.name)
+
+
 def template_tool_format(tokenizer: Any) -> ToolFormat | None:
     """Return the format of the chat template, Hermes for a template that has none, or None for an unknown one."""
     call = {"id": "sample123", "type": "function", "function": vars(_SAMPLE_CALL)}
@@ -166,12 +182,19 @@ def formats_shown_in(text: str) -> list[ToolFormat]:
     return [known for known in FORMATS.values() if re.match(known.description_pattern, text)]
 
 
-def with_tool_instructions(system: str, tool_format: ToolFormat, schemas: Schemas) -> str:
-    """Return a system prompt that asks for the format and lists the tools, for a chat template that does neither."""
-    if tool_format not in formats_shown_in(system):
-        system += f"\n\n{tool_format.instruction.strip()}"
-    listed = "\n".join(_as_json(schema["function"]) for schema in schemas)
-    return f"{system}\n\nYour tools:\n{listed}"
+def with_tool_instructions(system: str, ask_for: ToolFormat | None, tools: Schemas | None, note: str = "") -> str:
+    """Return a system prompt that also asks for a format, unless it shows it already, adds a note and lists the tools.
+
+    Pass None for a part that the chat template writes itself.
+    """
+    paragraphs = [system]
+    if ask_for and ask_for not in formats_shown_in(system):
+        paragraphs.append(ask_for.instruction.strip())
+    if note:
+        paragraphs.append(note)
+    if tools is not None:
+        paragraphs.append("Your tools:\n" + "\n".join(_as_json(schema["function"]) for schema in tools))
+    return "\n\n".join(paragraphs)
 
 
 def _is_written_in(tool_format: ToolFormat, text: str) -> bool:
