@@ -11,6 +11,7 @@ from typing import Any
 
 from megarl.core.errors import UserError
 from megarl.core.files import read_json_object, write_json
+from megarl.platform.imports import import_transformers
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It follows tokenizer.json, in transformers 4 and 5 alike.
 _SENTENCE = "The sum of 12 and 30 is 42."
@@ -19,8 +20,7 @@ _VARIED_TEXT = f"{_SENTENCE}\n\n    It's 1234567.5 café, 四十二."
 
 def read_tokenizer(folder: Path) -> Any:
     """Load the folder's tokenizer, and refuse one that changes a plain sentence."""
-    import transformers
-
+    transformers = import_transformers()
     loader = transformers.TokenizersBackend if (folder / "tokenizer.json").exists() else transformers.AutoTokenizer
     try:
         tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
@@ -61,8 +61,7 @@ def names_wrong_class(folder: Path) -> bool:
 
 def _class_default_tokens(config: dict[str, Any]) -> dict[str, str]:
     """Return the named class's default BOS and EOS where the config has none. Chat templates write them."""
-    import transformers
-
+    transformers = import_transformers()
     missing = [role for role in ("bos_token", "eos_token") if role not in config]
     named = getattr(transformers, str(config.get("tokenizer_class")).removesuffix("Fast"), None) if missing else None
     parameters = inspect.signature(named.__init__).parameters if named else {}
@@ -73,15 +72,13 @@ def _class_default_tokens(config: dict[str, Any]) -> dict[str, str]:
 @functools.cache  # Every checkpoint copies the same folder.
 def _class_disagrees(folder: Path, _named: str | None) -> bool:
     """Compare the named class with tokenizer.json on a varied text. `_named` is only part of the cache key."""
-    from transformers import AutoTokenizer
-
     try:
         expected = read_tokenizer(folder)
     except UserError:  # Converting weights needs no tokenizer, so a faulty one is copied as it is.
         return False
     ids = expected.encode(_VARIED_TEXT, add_special_tokens=False)
     try:
-        built = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        built = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception:  # The class needs the folder's own code, which is not copied, or cannot read this vocabulary.
         return True
     return bool(

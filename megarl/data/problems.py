@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 from megarl.config.schema import DataConfig
@@ -34,11 +33,11 @@ class ProblemFile:
 
 
 def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit: int | None = None) -> ProblemFile:
-    """Read a source's first `limit` rows, or all. A row without a prompt or a needed answer is skipped."""
+    """Read a source's first `limit` problems, or all. A row without a prompt or a needed answer is skipped."""
     read, first_error = ProblemFile(), None
     builder = ProblemBuilder(source.name, config)
     needs_answer = needs_answer or bool(config.answer_key)
-    for place, record in islice(read_written_records(source, builder.columns), limit):
+    for place, record in read_written_records(source, builder.columns):
         problem = builder.build(record, place)
         if not problem.prompt or (problem.answer is None and needs_answer and not problem.gym_entry):
             what, named = ("answer", config.answer_key) if problem.prompt else ("prompt", config.prompt_key)
@@ -46,6 +45,8 @@ def read_problems(source: Source, config: DataConfig, needs_answer: bool, limit:
             read.skipped.append(f"{place} has no {what}")
         else:
             read.problems.append(problem)
+            if len(read.problems) == limit:
+                break
     if not read.problems:
         raise first_error or UserError(f"{source.given} holds no problems.")
     read.unused_fields = list(builder.unused_fields)

@@ -39,7 +39,7 @@ from megarl.tracking.metric_reference import METRICS
 from megarl.tracking.run_folder import RunFolder
 from megarl.tracking.trackers import check_installed
 
-_EARLY_PROBLEMS = 100_000  # The coordinator reads the rest, still before a model loads.
+_EARLY_PROBLEMS = 1000  # Enough to show a file's form. The coordinator reads all of it, still before a model loads.
 
 
 def prepare_job(config: Config, machines: Sequence[Machine] | None = None, ranks: int | None = None) -> Job:

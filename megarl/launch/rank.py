@@ -13,6 +13,7 @@ from megarl.launch.rank_failures import MEMORY_ADVICE, name_rank
 from megarl.planning.fp8 import choose_block_scales, grid_mismatch
 from megarl.planning.job import Job
 from megarl.platform.device import activate, tune_cpu
+from megarl.platform.imports import importing_libraries
 from megarl.rollout.sources.choose import open_source
 from megarl.rollout.sources.ranks import Ranks
 from megarl.trainer.attention_kernel import choose_attention_kernel
@@ -37,13 +38,13 @@ def run_rank(
     engines.
     """
     choose_block_scales(job.config, job.machines[0])
-    device = activate(job.on_gpu, local_rank)
+    with importing_libraries():
+        device = activate(job.on_gpu, local_rank)
+        # These import Megatron, which must find the platform already active.
+        from megarl.loop import run_training
+        from megarl.models.megatron_model import initialize_groups
+
     tune_cpu(job.threads(job.placement.max_ranks_per_node()))
-
-    # These import Megatron, which must find the platform already active.
-    from megarl.loop import run_training
-    from megarl.models.megatron_model import initialize_groups
-
     initialize_groups(job.layout, timedelta(minutes=job.config.cluster.timeout_minutes))
     try:
         choose_attention_kernel(job, device, report)

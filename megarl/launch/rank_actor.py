@@ -9,6 +9,7 @@ from megarl.core.records import Event
 from megarl.core.system.stop import StopRequest, ignore_stop_signals
 from megarl.launch.rank_failures import reporting_failure
 from megarl.planning.job import Job
+from megarl.platform.imports import importing_libraries
 from megarl.rollout.coordinator import CoordinatorHandle
 from megarl.rollout.driver_env import DriverEnv
 
@@ -45,9 +46,10 @@ class Rank:
             self._train(rendezvous, coordinator)
 
     def _train(self, rendezvous: Rendezvous, coordinator: CoordinatorHandle | None) -> None:
-        import torch.distributed as dist
+        with importing_libraries():
+            import torch.distributed as dist
 
-        from megarl.launch.rank import join_ranks, run_rank
+            from megarl.launch.rank import join_ranks, run_rank
 
         job, device, size = self._job, self._slot.device, self._job.layout.ranks
         if isinstance(rendezvous, str):

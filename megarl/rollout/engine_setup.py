@@ -12,6 +12,7 @@ from megarl.models.block_fp8 import server_quantization
 from megarl.planning.job import Job
 from megarl.planning.server_layout import server_layout
 from megarl.planning.server_sizing import server_load
+from megarl.platform.imports import import_transformers, importing_libraries
 
 
 def engine_gpus(job: Job, number: int, node_rank: int = 0) -> tuple[str, ...]:
@@ -80,7 +81,9 @@ def make_engine(job: Job, settings: EngineSettings, environments: Sequence[Envir
 
         return SglangEngine(settings)
 
-    from megarl.engines.local.engine import LocalEngine
+    import_transformers()
+    with importing_libraries():
+        from megarl.engines.local.engine import LocalEngine
 
     # Rounding depends on which requests share a batch. For a repeatable multi-turn run, each batch therefore waits
     # for the rewards and tools that may lead to further requests.

@@ -22,6 +22,7 @@ import torch
 from megarl.config.schema import Config, RewardConfig, TeacherConfig
 from megarl.core.errors import RunError, UserError
 from megarl.core.records import Problem, Row, Sampling, Score, Task, TensorSpec
+from megarl.engines.local.cpu_linear import use_cpu_linears
 from megarl.engines.local.engine import LocalEngine
 from megarl.engines.sglang.engine import SglangEngine
 from megarl.engines.weight_group import WeightGroupHost, broadcast
@@ -238,6 +239,24 @@ def test_only_the_stop_ids_that_are_asked_for_end_a_row(harness):
 def test_prompts_that_begin_alike_or_contain_each_other(harness):
     prompts = [PROMPT, PROMPT[:7], np.append(PROMPT[:20], PROMPT[:9]), np.append(PROMPT, PROMPT).astype(np.int32)]
     assert harness.gap(harness.sample(Sampling(4), range(2), prompts).result()) < 1e-4
+
+
+def test_rows_share_their_matmuls_until_they_differ(engines):
+    harness, rows_by_token = engines["local"], []
+    hook = harness.engine._model.lm_head.register_forward_hook(lambda _, x, __: rows_by_token.append(len(x[0])))
+    rows = harness.sample(Sampling(6, top_k=2), range(8)).result()
+    hook.remove()
+    assert rows_by_token == [len({tuple(row.output_ids[:length]) for row in rows}) for length in range(6)]
+    assert rows_by_token[1] < 8 and harness.gap(rows) < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (3, 5), (65, 1)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_large_linear_layer_gives_torchs_result_for_any_number_of_rows(shape, bias):
+    layer, inputs = torch.nn.Linear(256, 384, bias).requires_grad_(False), torch.randn(*shape, 256)
+    expected = layer(inputs)
+    use_cpu_linears(layer)
+    torch.testing.assert_close(layer(inputs), expected)
 
 
 def test_a_turn_that_is_given_up_and_asked_again_has_only_its_own_logprobs(harness):
