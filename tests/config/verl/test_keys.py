@@ -255,4 +255,4 @@ def test_the_reward_follows_the_data_source(tmp_path):
     assert "as -1" in problems(f"{on('math_dapo')} algorithm.norm_adv_by_std_in_grpo=False")[0]
     assert "taco" in problems(on("taco", "openai/gsm8k"))[0]
     assert_sets(f"{on('taco')} custom_reward_function.path=r.py", {"reward.path": "r.py"})
-    assert "could not be read" in warnings(GRPO)
+    assert "none could be read" in warnings(GRPO)

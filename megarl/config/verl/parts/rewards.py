@@ -61,7 +61,7 @@ def _built_in_reward(script: Script, draft: Draft) -> None:
     sources = data_sources(as_list(script["data.train_files"]))
     if not sources:
         draft.warn(
-            "verl chooses a scorer by data_source, and the training files could not be read for it. reward.name=math "
+            "verl chooses a scorer by data_source, and none could be read from the training files. reward.name=math "
             "gives 1 or 0 for a mathematical answer. If the data is not mathematics, or verl's scorer gives -1 as "
             "that of math_dapo does, translate again where the files are."
         )
