@@ -31,10 +31,11 @@ def test_a_number_is_taken_as_it_is(configure):
     assert on_a_cpu(configure("train.max_tokens=9000"), 2) == TokenBudget(9000, 9000)
 
 
-@pytest.mark.parametrize(("gpu", "tokens"), [("H200", 16384), ("L40S", 4096)])
-def test_a_gpu_takes_the_largest_size_that_the_plan_says_fits(gpu, tokens, configure):
-    config, model = configure(SHORT_ROWS), read_architecture(DENSE | LARGER | {"tie_word_embeddings": True}, "")
+@pytest.mark.parametrize(("gpu", "layers", "tokens"), [("H200", 28, 16384), ("L40S", 24, 4096), ("L40S", 28, 2048)])
+def test_a_gpu_takes_the_largest_size_that_the_plan_says_fits(gpu, layers, tokens, configure):
+    shape = DENSE | LARGER | {"tie_word_embeddings": True, "num_hidden_layers": layers}
+    config, model = configure(SHORT_ROWS), read_architecture(shape, "")
     planned = plan(config, model, gpu, 1)
     assert planned["fits"] and planned["max_tokens"] == tokens
-    larger = replace(config, train=replace(config.train, max_tokens=2 * tokens))
+    larger = replace(config, train=replace(config.train, max_tokens=tokens + 2048))
     assert plan(larger, model, gpu, 1)["fits"] == (tokens == 16384)
