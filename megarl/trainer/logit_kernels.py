@@ -6,6 +6,7 @@ Liger's, Apple's and Transformer Engine's fused cross-entropy kernels give no gr
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,11 +36,16 @@ def logit_gradient(
     log-prob and of the entropy, both divided by the temperature.
     """
     log_total, entropy, logprob_grad, entropy_grad = terms.split(1, 1)
-    logprobs = (logits / temperature).sub_(log_total)
-    # d entropy / d logit = -p (log p + entropy)
-    slope = torch.addcmul(logprob_grad, logprobs + entropy, entropy_grad) if has_entropy else logprob_grad
-    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
-    return torch.where(is_target, logprob_grad, 0).addcmul_(logprobs.exp_(), slope, value=-1).to(dtype)
+
+    def through_softmax(logits: Tensor) -> Tensor:
+        logprobs = (logits / temperature).sub_(log_total)
+        # d entropy / d logit = -p (log p + entropy)
+        slope = torch.addcmul(logprob_grad, logprobs + entropy, entropy_grad) if has_entropy else logprob_grad
+        return logprobs.exp_().mul_(-slope)
+
+    targets = columns.clamp(min=0)
+    at_targets = through_softmax(logits.gather(1, targets)) + logprob_grad.where(columns >= 0, 0)
+    return through_softmax(logits).to(dtype).scatter_(1, targets, at_targets.to(dtype))
 
 
 @dataclass(frozen=True)
@@ -53,16 +59,20 @@ class LogitKernels:
 @cache
 def compiled_kernels() -> LogitKernels:
     """Return the formulas as kernels that hold no temporary of the logits' size. They compile at their first use."""
+    return LogitKernels(_compile(shard_sums), _compile(logit_gradient))
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compile a function of logits once for any number of positions."""
     # Without `deterministic`, the order of a sum would be chosen by timing, and could differ after a resume.
-    sums, gradient = (
-        torch.compile(function, dynamic=True, fullgraph=True, options={"deterministic": True})
-        for function in (shard_sums, logit_gradient)
-    )
-    # The small inputs are copied, since the compiler would specialize on the size of the tensor that they are views of.
-    return LogitKernels(
-        lambda logits, columns, *rest: sums(logits, columns.clone(), *rest),
-        lambda logits, columns, terms, *rest: gradient(logits, columns.clone(), terms.clone(), *rest),
-    )
+    compiled = torch.compile(function, dynamic=True, fullgraph=True, options={"deterministic": True})
+
+    def call(logits: Tensor, *others: Any) -> Tensor:
+        # The compiler would specialize on a single position, and on the size of the tensor that an input is a view of.
+        copies = (other.clone() if isinstance(other, Tensor) else other for other in others)
+        return (compiled if len(logits) > 1 else function)(logits, *copies)
+
+    return call
 
 
 def _blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
