@@ -84,7 +84,7 @@ class FakeGpu(TorchDispatchMode):
             if not operator.is_view and operator.overloadpacket not in _WITHOUT_KERNEL:
                 self.recorder.record_launch(_moved_bytes(operator, on_gpu, result))
         for leaf in [] if operator.is_view else tree_leaves(result):
-            if isinstance(leaf, FakeTensor) and leaf.fake_device.type == "cuda":
+            if isinstance(leaf, FakeTensor) and leaf.fake_device.type == "cuda" and not leaf._is_zerotensor():
                 self.recorder.record_allocation(leaf.untyped_storage())
         return result
 

@@ -19,7 +19,7 @@ class OpCache:
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         """Return the operator's result. `tensors` lists the tensors among its arguments."""
-        if not tensors or not all(isinstance(tensor, FakeTensor) for tensor in tensors):
+        if not tensors or not all(isinstance(t, FakeTensor) and not t._is_zerotensor() for t in tensors):
             return operator(*args, **kwargs)
         if operator.is_view:
             with in_kernel_invocation_manager(self._mode):
