@@ -81,7 +81,7 @@ def _describe_job(job: Job) -> str:
     if job.lora:
         details.append(f"LoRA of rank {job.lora.rank}")
     if job.on_gpu:
-        details += str(job.kernels), f"micro-batches of {job.token_budget.most:,} tokens"
+        details += str(job.kernels), f"micro-batches of up to {job.token_budget.most:,} tokens"
     ranks = f"{job.layout.ranks} {'GPU' if job.on_gpu else 'CPU'} rank(s) ({', '.join(details)})"
     engines = f"{config.rollout.servers} {job.engine} engine(s)"
     if job.placement.server_nodes > 1:

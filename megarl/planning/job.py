@@ -143,8 +143,9 @@ class Job:
 
     @cached_property
     def token_budget(self) -> TokenBudget:
-        """`train.max_tokens`, with `auto` resolved."""
-        return token_budget(self.config, self.model.architecture, self.layout, self.machines[0], self.placement)
+        """`train.max_tokens`, with `auto` resolved for the machine that has the least memory."""
+        smallest = min(self.machines, key=lambda machine: (machine.gpu_bytes, machine.host_bytes))
+        return token_budget(self.config, self.model.architecture, self.layout, smallest, self.placement)
 
     @property
     def loss_temperature(self) -> float:

@@ -35,7 +35,7 @@ def test_the_fixed_keys_have_their_defaults(conf):
         "rollout": {"engine": "auto", "prompts": 8, "samples": 8, "max_new_tokens": 512, "ignore_eos": False}
         | {"deterministic": "auto", "max_staleness": 0, "replay": None},
         "reward": {"path": None},
-        "train": {"minibatch_rows": None, "max_tokens": 8192, "share_prefixes": True},
+        "train": {"minibatch_rows": None, "max_tokens": "auto", "share_prefixes": True},
         "optim": {"lr": 1e-6, "weight_decay": 0.01},
         "parallel": {"tp": 1, "pp": 1, "cp": 1, "ep": 1},
         "cluster": {"nodes": 1, "gpus_per_node": "auto", "colocate": True},

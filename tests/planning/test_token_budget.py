@@ -24,7 +24,7 @@ def on_a_cpu(config, gib):
 
 def test_a_cpu_fills_its_cache_and_goes_further_only_as_its_memory_allows(configure):
     budgets = [on_a_cpu(configure(), gib) for gib in (2, 16, 256)]
-    assert budgets == [TokenBudget(512, 512), TokenBudget(2048, 640), TokenBudget(8192, 640)]
+    assert budgets == [TokenBudget(512, 512), TokenBudget(4096, 640), TokenBudget(8192, 640)]
 
 
 def test_a_number_is_taken_as_it_is(configure):
@@ -39,3 +39,23 @@ def test_a_gpu_takes_the_largest_size_that_the_plan_says_fits(gpu, layers, token
     assert planned["fits"] and planned["max_tokens"] == tokens
     larger = replace(config, train=replace(config.train, max_tokens=tokens + 2048))
     assert plan(larger, model, gpu, 1)["fits"] == (tokens == 16384)
+
+
+def test_a_gpu_keeps_a_long_prompts_samples_together_if_they_fit(configure):
+    config = configure("data.max_prompt_tokens=30000 rollout.max_new_tokens=512 train.recompute=full")
+    model = read_architecture(DENSE | LARGER, "")
+    assert [plan(config, model, gpu, 1)["max_tokens"] > 30000 + 8 * 512 for gpu in ("H200", "A100-40GB")] == [
+        True,
+        False,
+    ]
+
+
+def test_a_gpu_stays_low_where_the_plan_does_not_count_the_memory(configure):
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4}
+    heads |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    model = read_architecture(DENSE | heads | {"model_type": "qwen3_5_text"}, "")
+    sizes = [
+        plan(configure(f"{SHORT_ROWS} model.linear_attention={form}"), model, "H200", 1)["max_tokens"]
+        for form in ("auto", "torch")
+    ]
+    assert sizes == [16384, 8192]

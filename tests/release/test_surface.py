@@ -17,6 +17,7 @@ from tests.release.surface import (
 CHANGED_DEFAULTS = {
     "fp8.format": ("e4m3", "auto"),  # Still e4m3, except with delayed scaling, where e4m3 clipped gradients.
     "train.head_chunk": (512, "auto"),  # It decides memory and speed, and not the result.
+    "train.max_tokens": (8192, "auto"),  # The same.
 }
 # tools/benchmark.py runs these, and is the command that users know.
 MOVED_SCRIPTS = {
