@@ -39,7 +39,7 @@ class _Votes:
     async def of_problem(self, groups: list[Group]) -> list[Response]:
         """Return one problem's responses, in which equivalent answers have the same id."""
         solved, ratings = groups[0], verdicts_by_response(groups[1:])
-        due = {group.about: group.problem.answer for group in groups[1:] if group.kind == VERIFICATION_KIND}
+        due = {group.about: str(group.problem.answer) for group in groups[1:] if group.kind == VERIFICATION_KIND}
         distinct: list[str] = []
         responses = []
         for number, episode in enumerate(solved.episodes):

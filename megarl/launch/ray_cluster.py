@@ -18,7 +18,7 @@ from megarl.core.errors import Preempted, RunError, UserError
 from megarl.core.system.network import LOOPBACK
 from megarl.core.system.processes import kill, kill_when_orphaned
 from megarl.core.system.stop import STOP_SIGNALS
-from megarl.platform.ray_patches import disable_api_server, start_only_what_actors_need
+from megarl.platform.ray_patches import disable_api_server, starting_only_what_actors_need
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -55,11 +55,15 @@ def private_ray(namespace: str, address: str = LOOPBACK) -> Iterator[Any]:
     Other machines can join it unless `address` is loopback.
     """
     ray = import_ray(secrets.token_hex(32), on_loopback=address == LOOPBACK)
-    start_only_what_actors_need(ray)
     # No actor reserves a CPU, and Ray would start an idle worker for each.
     options = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "_node_ip_address": address}
     options |= {"namespace": namespace, "log_to_driver": False}
-    with _temp_folder() as folder, _killed_on_exit(lambda: ray.init("local", _temp_dir=folder, **options)) as started:
+
+    def start() -> None:
+        with starting_only_what_actors_need(ray):
+            ray.init("local", _temp_dir=folder, **options)
+
+    with _temp_folder() as folder, _killed_on_exit(start) as started:
         try:
             yield ray
         finally:

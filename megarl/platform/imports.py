@@ -10,9 +10,9 @@ from unittest import mock
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Pause the garbage collector within the block, and keep it from ever scanning what exists at the block's end.
+    """Pause the garbage collector within the block, and count what exists at its end as old.
 
-    torch, Megatron and transformers make a million objects that never die. Each full collection would visit them all.
+    torch, Megatron and transformers make a million objects that never die, which it would visit again and again.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -20,6 +20,7 @@ def importing_libraries() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.unfreeze()  # The objects return to the oldest generation, without a collection.
         if was_enabled:
             gc.enable()
 

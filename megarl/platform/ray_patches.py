@@ -1,6 +1,9 @@
 """Runtime patches to Ray, each with its reason."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 
 def disable_api_server(ray: Any) -> None:
@@ -11,10 +14,15 @@ def disable_api_server(ray: Any) -> None:
     ray._private.node.Node.start_api_server = lambda *_, **__: None
 
 
-def start_only_what_actors_need(ray: Any) -> None:
-    """Leave out the autoscaler, the log forwarder and the dashboard agent's modules, which a run's own Ray never uses.
+@contextmanager
+def starting_only_what_actors_need(ray: Any) -> Iterator[None]:
+    """Leave the autoscaler, the log forwarder and the dashboard agent's modules out of a Ray that starts in the block.
 
-    Together they take 3 s of processor time to start, and 150 MB.
+    A run's own Ray never uses them, and each is a Python process that competes with the ranks while they start.
     """
-    ray._private.node.Node.start_monitor = ray._private.node.Node.start_log_monitor = lambda *_, **__: None
-    ray._private.utils.get_dashboard_dependency_error = ImportError  # With any error, Ray starts its minimal agent.
+    with (
+        mock.patch.multiple(ray._private.node.Node, start_monitor=mock.DEFAULT, start_log_monitor=mock.DEFAULT),
+        # With any error here, Ray starts its minimal agent.
+        mock.patch.object(ray._private.utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield

@@ -399,7 +399,7 @@ _METHODS = {
         _RISE,
     ),
     "critique/balanced_accuracy": Metric(
-        "This is `critique/accuracy` taken apart for each rating that is due in the step, and then averaged. With two "
+        "This is the mean of the critiques' accuracies for each correct rating that occurs in the step. With two "
         "ratings, always giving the same one scores 0.5.",
         _FRACTION,
         _RISE,
@@ -602,7 +602,7 @@ _HELD_OUT = {
         _RISE_EVALUATION,
     ),
     "eval/critique/balanced_accuracy": Metric(
-        "This is `eval/critique/accuracy` taken apart for each rating that is due, and then averaged. With two "
+        "This is the mean of the held-out critiques' accuracies for each correct rating. With two "
         "ratings, always giving the same one scores 0.5.",
         _FRACTION,
         _RISE_EVALUATION,

@@ -23,6 +23,9 @@ _SHARED = [
     QueryRun(333, 60, np.r_[333:393]),
     QueryRun(393, 40, np.r_[333:363, 393:433]),
 ]
+# The shared prefix has a single query, for which FlashAttention takes a path of its own with grouped heads.
+_ONE_QUERY = [QueryRun(0, 200, np.r_[:200]), QueryRun(200, 1, np.r_[:150, 200])]
+_CASES = _SHARED, _UNSHARED, _ONE_QUERY
 
 
 def check_varlen_attention(model: Architecture, device: torch.device) -> float:
@@ -31,7 +34,7 @@ def check_varlen_attention(model: Architecture, device: torch.device) -> float:
     torch promises neither the mask's alignment nor the log-sum-exp's layout, and either could be wrong silently.
     """
     shapes = model.softmax_cores
-    errors = [_relative_error(attention, runs, device) for attention in shapes for runs in (_SHARED, _UNSHARED)]
+    errors = [_relative_error(attention, runs, device) for attention in shapes for runs in _CASES]
     error = torch.stack(errors).max().item()
     if not error < 0.02:
         raise RunError(f"it is {error:.0%} off SDPA on this GPU")
