@@ -20,6 +20,7 @@ PARTS = {
     "checkpoints": "checkpoints",
     "asynchrony": "asynchrony",
     "partial": "partial_rollouts",
+    "peers": "peers",
     "step": "step",
 }
 

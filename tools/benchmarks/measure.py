@@ -13,7 +13,7 @@ import psutil
 import yaml
 
 from megarl.core.records import Metrics
-from megarl.tracking.metrics import MetricsFile
+from megarl.tracking.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[2]
 GIB = 2**30
@@ -63,5 +63,5 @@ def train(config: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -
     (folder / "conf.yaml").write_text(yaml.safe_dump(config))
     fixed, started = [f"run.dir={folder}/run", "cluster.gpus_per_node=0", "checkpoint.final=false"], time.time()
     measure([sys.executable, "-m", "megarl", "train", folder / "conf.yaml", *fixed, *overrides], folder / "log")
-    # The run writes config.yaml once the models are loaded and the first weight sync is verified.
-    return MetricsFile(folder / "run/metrics.jsonl").read(), (folder / "run/config.yaml").stat().st_mtime - started
+    run = RunFolder(folder / "run")  # Copying the model's files is the last thing that a run does before it samples.
+    return run.metrics.read(), run.model_files.stat().st_mtime - started

@@ -1,9 +1,7 @@
-"""Times a whole GRPO step in TRL and then in megarl, with the same prompts, lengths, threads and precision."""
+"""Times a whole GRPO step in a peer and then in megarl, with the same prompts, lengths, threads and precision."""
 
 import json
 import os
-import random
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,57 +10,15 @@ from typing import Any
 
 import torch
 
-from megarl.checkpoint.model_folder import open_model
 from megarl.core.records import Metrics
 from megarl.platform.device import tune_cpu
-from megarl.tracking.metrics import MetricsFile
 from tools.benchmarks.figures import format_range, format_speedup
-from tools.benchmarks.measure import ROOT, measure, train
+from tools.benchmarks.measure import train
+from tools.benchmarks.peers import fastest_peer, format_steps
+from tools.benchmarks.step_workloads import WARM_UP_STEPS, WORKLOADS, make_workload
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRL_PACKAGES = ["trl==1.20.0", "transformers==5.27.1", "torch==2.14.1"]
-# micro_batch is the number of rows in each of TRL's backward passes, which comes to 1,100 to 1,700 tokens.
-WORKLOADS = {
-    "short": {"prompts": 8, "prompt_tokens": 64, "new_tokens": 32, "micro_batch": 16},
-    "long": {"prompts": 2, "prompt_tokens": 384, "new_tokens": 32, "micro_batch": 4},
-    "unshared": {"prompts": 1, "prompt_tokens": 16, "new_tokens": 256, "micro_batch": 4},
-}
 # Random rewards give every row an advantage, so none is dropped.
 RANDOM_REWARD = "import random\n\ndef reward_func(**_):\n    return random.random()\n"
-
-
-def install_trl() -> Path:
-    """Install TRL in its own environment and return that Python. It needs a newer transformers than SGLang allows."""
-    folder = ROOT / ".tools" / "trl"
-    uv, python = subprocess.check_output([ROOT / "tools/install.sh", "--tools"], text=True).splitlines()
-    subprocess.run([uv, "venv", "--quiet", "--allow-existing", "--python", python, folder], check=True)
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", folder, *TRL_PACKAGES], check=True)
-    return folder / "bin/python"
-
-
-def make_workload(name: str, steps: int) -> dict[str, Any]:
-    """Return the settings that both sides train with, and prompts of exactly the workload's length."""
-    model = open_model(MODEL, "the benchmark's model")
-    tokenizer, rng, shape = model.load_tokenizer(), random.Random(0), WORKLOADS[name]
-    texts = []
-    for _ in range(steps * shape["prompts"]):
-        questions = " ".join(f"What is {rng.randint(10, 99)} + {rng.randint(10, 99)}?" for _ in range(64))
-        texts.append(tokenizer.decode(tokenizer.encode(questions)[: shape["prompt_tokens"]]))
-        assert len(tokenizer.encode(texts[-1])) == shape["prompt_tokens"]
-    return shape | {
-        "model": str(model.path),
-        "texts": texts,
-        "samples": 8,
-        "lr": 2e-5,
-        "steps": steps,
-    }
-
-
-def run_trl(python: Path, work: dict[str, Any], folder: Path) -> list[Metrics]:
-    """Train with TRL, and return each step's metrics."""
-    (folder / "work.json").write_text(json.dumps(work))
-    measure([python, ROOT / "tools/benchmarks/trl_steps.py", folder / "work.json"], folder / "log")
-    return MetricsFile(folder / "trl.jsonl").read()
 
 
 def run_megarl(work: dict[str, Any], folder: Path) -> tuple[list[Metrics], float]:
@@ -76,6 +32,7 @@ def run_megarl(work: dict[str, Any], folder: Path) -> tuple[list[Metrics], float
         "reward": {"path": str(folder / "reward.py")},
         "algorithm": {"aggregation": "token-mean"},
         "rollout": sizes | {"ignore_eos": True},
+        "lora": {"rank": work["lora_rank"]},
         "optim": {"lr": work["lr"]},
         "run": {"steps": work["steps"]},
     }
@@ -99,27 +56,24 @@ def sustained_flops(seconds: float = 5) -> float:
 
 
 def measure_all(steps: int) -> Iterator[str]:
-    """Yield megarl's speedup over TRL for each workload, and where its time goes."""
-    python = install_trl()
+    """Yield megarl's speedup over the fastest peer for each workload, and where its time goes."""
     for name in WORKLOADS:
-        work = make_workload(name, steps)
-        with tempfile.TemporaryDirectory() as scratch:
-            trl_steps = run_trl(python, work, Path(scratch))
-            megarl_steps, startup = run_megarl(work, Path(scratch))
-        yield from _format_results(name, trl_steps, megarl_steps)
-        yield f"  from the command to the first rollout: {startup:.1f} s"
+        yield from measure_workload(name, steps)
 
 
-def _format_results(name: str, trl_steps: list[Metrics], megarl_steps: list[Metrics]) -> Iterator[str]:
-    def column(steps: list[Metrics], metric: str) -> list[float]:
-        return [step[metric] for step in steps]
-
-    yield f"{name}: {format_speedup(column(trl_steps, 'time/step'), column(megarl_steps, 'time/step'))}"
-    for side, steps in (("TRL", trl_steps), ("megarl", megarl_steps)):
-        total, generating = (format_range(column(steps, metric)) for metric in ("time/step", "time/generating"))
-        yield f"  {side}: {total} s, of which generating {generating}; peak {steps[-1]['memory/peak_gib']:.2f} GiB"
+def measure_workload(name: str, steps: int) -> Iterator[str]:
+    peer = fastest_peer(name)
+    peer_steps = peer.run(WORKLOADS[name], steps)
+    peer_rate = sustained_flops()  # On a shared machine, it shows whether both sides had the same processor to use.
+    with tempfile.TemporaryDirectory() as scratch:
+        own_steps, startup = run_megarl(make_workload(WORKLOADS[name], WARM_UP_STEPS + steps), Path(scratch))
+    own_steps = own_steps[WARM_UP_STEPS:]
+    yield f"{name}: {format_speedup(*([step['time/step'] for step in side] for side in (peer_steps, own_steps)))}"
+    yield f"  {peer.library}: {format_steps(peer_steps)}; then {peer_rate / 1e9:.0f} GFLOP/s"
+    yield f"  megarl: {format_steps(own_steps)}"
     rate = sustained_flops()
-    over_ideal = [step["time/update"] * rate / step["train/flops"] for step in megarl_steps]
+    over_ideal = [step["time/update"] * rate / step["train/flops"] for step in own_steps]
     yield f"  update: {format_range(over_ideal, '.2f')} times what its FLOPs take at {rate / 1e9:.0f} GFLOP/s"
-    others = [1 - (s["time/generating"] + s["time/update"] - s["time/packing"]) / s["time/step"] for s in megarl_steps]
+    others = [1 - (s["time/generating"] + s["time/update"] - s["time/packing"]) / s["time/step"] for s in own_steps]
     yield f"  share of the step outside generation and the update: {format_range(others, '.1%')}"
+    yield f"  from the command to the first rollout: {startup:.1f} s"

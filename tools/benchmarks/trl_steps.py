@@ -1,4 +1,4 @@
-"""Times TRL's GRPO steps. step.py starts this file in an environment that has TRL."""
+"""Times TRL's GRPO steps. peers.py starts this file in an environment that has TRL."""
 
 import json
 import random
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -36,7 +37,7 @@ class StepTimer(TrainerCallback):
 
 
 def main(work_file: Path) -> None:
-    """Train on the workload in `work_file`, and write each step's metrics to trl.jsonl beside it."""
+    """Train on the workload in `work_file`, and write each step's metrics to peer.jsonl beside it."""
     work = json.loads(work_file.read_text())
     config = GRPOConfig(
         output_dir=str(work_file.parent / "trl"),
@@ -46,7 +47,6 @@ def main(work_file: Path) -> None:
         pad_to_multiple_of=None,
         num_generations=work["samples"],
         max_completion_length=work["new_tokens"],
-        generation_kwargs={"min_new_tokens": work["new_tokens"]},
         per_device_train_batch_size=work["micro_batch"],
         gradient_accumulation_steps=work["prompts"] * work["samples"] // work["micro_batch"],
         learning_rate=work["lr"],
@@ -58,12 +58,16 @@ def main(work_file: Path) -> None:
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
+        **{"generation_kwargs": {"min_new_tokens": work["new_tokens"]}} | work["settings"],
     )
     model = AutoModelForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(work["model"], padding_side="left")
     data, timer = Dataset.from_list([{"prompt": text} for text in work["texts"]]), StepTimer(work["new_tokens"])
-    GRPOTrainer(model, timer.reward, config, data, processing_class=tokenizer, callbacks=[timer]).train()
-    (work_file.parent / "trl.jsonl").write_text("".join(json.dumps(step) + "\n" for step in timer.steps))
+    lora = LoraConfig(r=work["lora_rank"], lora_alpha=32, target_modules="all-linear") if work["lora_rank"] else None
+    GRPOTrainer(
+        model, timer.reward, config, data, processing_class=tokenizer, callbacks=[timer], peft_config=lora
+    ).train()
+    (work_file.parent / "peer.jsonl").write_text("".join(json.dumps(step) + "\n" for step in timer.steps))
 
 
 if __name__ == "__main__":
