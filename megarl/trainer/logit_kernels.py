@@ -21,31 +21,37 @@ def shard_sums(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
     where the target is in another shard.
     """
     largest = logits.amax(1, keepdim=True)
-    shifted = (logits - largest).div_(temperature)
+    shifted = logits - largest if temperature == 1 else (logits - largest).div_(temperature)
     exps, chosen = shifted.exp(), (logits.gather(1, columns.clamp(min=0)) - largest) / temperature
     total = exps.sum(1, keepdim=True)
     return torch.cat([largest / temperature, total, exps.mul_(shifted).sum(1, keepdim=True), chosen], 1)
 
 
 def logit_gradient(
-    logits: Tensor, columns: Tensor, terms: Tensor, temperature: float, has_entropy: bool, dtype: torch.dtype
+    logits: Tensor,
+    columns: Tensor,
+    terms: Tensor,
+    temperature: float,
+    has_entropy: bool,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Return the gradient of the logits, in `dtype`.
+    """Return the gradient of the logits, in `dtype`. It is written to `out`, if given, which may be `logits`.
 
     `terms` is [positions, 4]: the log of the softmax's denominator, the entropy, and the gradients of the target's
     log-prob and of the entropy, both divided by the temperature.
     """
     log_total, entropy, logprob_grad, entropy_grad = terms.split(1, 1)
 
-    def through_softmax(logits: Tensor) -> Tensor:
-        logprobs = (logits / temperature).sub_(log_total)
+    def through_softmax(logits: Tensor, out: Tensor | None = None) -> Tensor:
+        logprobs = logits - log_total if temperature == 1 else (logits / temperature).sub_(log_total)
         # d entropy / d logit = -p (log p + entropy)
         slope = torch.addcmul(logprob_grad, logprobs + entropy, entropy_grad) if has_entropy else logprob_grad
-        return logprobs.exp_().mul_(-slope)
+        return logprobs.exp_().mul_(-slope) if out is None else torch.mul(logprobs.exp_(), -slope, out=out)
 
     targets = columns.clamp(min=0)
     at_targets = through_softmax(logits.gather(1, targets)) + logprob_grad.where(columns >= 0, 0)
-    return through_softmax(logits).to(dtype).scatter_(1, targets, at_targets.to(dtype))
+    return through_softmax(logits, out).to(dtype).scatter_(1, targets, at_targets.to(dtype))
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def _gradient_in_blocks(
 ) -> Tensor:
     grad = logits if logits.dtype == dtype else torch.empty_like(logits, dtype=dtype)
     for block, own_columns, own_terms, result in _blocks(logits, columns, terms, grad):
-        result.copy_(logit_gradient(block, own_columns, own_terms, temperature, has_entropy, logits.dtype))
+        logit_gradient(block, own_columns, own_terms, temperature, has_entropy, dtype, out=result)
     return grad
 
 

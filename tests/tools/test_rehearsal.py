@@ -319,5 +319,5 @@ def test_the_head_keeps_to_its_budget_of_bytes_and_collectives(process):
     positions, vocabulary, hidden = 32768, 152064 // 4, 3584
     chunk = head_chunk(load_any_config(ROOT / "conf/acpo_offpolicy.yaml", []), on_gpu=True)
     moved, collectives = process.submit(_forked, _head_traffic, positions, vocabulary, hidden, chunk).result()
-    # 82 bytes for each logit, and the rest for its share of the weight and of the weight's gradient.
+    # Uncompiled, 76 bytes for each logit, and the rest for its share of the weight and of the weight's gradient.
     assert moved / (positions * vocabulary) < 100 and collectives == 2
