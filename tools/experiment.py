@@ -110,7 +110,7 @@ def plot(name: str, runs: dict[str, list[list[Metrics]]]) -> None:
             axes.plot(steps, [*map(fmean, zip(*curves, strict=True))], "o-", color=f"C{number}", label=arm)
         axes.set(title=title, xlabel="Step", ylim=(0, None if metric.startswith("train/") else 1))
         axes.locator_params(axis="x", integer=True)
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(runs))
     path = ROOT / "docs" / "figures" / f"{name}.png"
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=100)
