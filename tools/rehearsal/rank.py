@@ -1,5 +1,6 @@
 """Running one rank's trainer through the phases of the training loop."""
 
+from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -60,9 +61,7 @@ def _rehearse_weight_sync(job: Job, trainer: "Trainer", recorder: Recorder) -> N
         if job.served_lora:
             gather_adapters(trainer.policy.model)
         else:
-            for _bucket in exchange:  # As in a transport, each is held while the next is gathered.
-                pass
-            del _bucket
+            deque(exchange, maxlen=1)  # As in a transport, each bucket is held while the next is gathered.
         if is_shared:
             trainer.offload_weights()
     if is_shared:
