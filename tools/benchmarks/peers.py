@@ -23,7 +23,7 @@ _KEEP_MEMORY = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}", "GLIBC_
 _CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"page_size": 32},  # Samples share only a prompt's whole pages.
-    "generation_kwargs": {"eos_token_id": -1},  # It ignores min_new_tokens.
+    "generation_kwargs": {"eos_token_id": -1},  # Continuous batching ignores min_new_tokens.
 }
 
 
@@ -31,9 +31,9 @@ _CONTINUOUS_BATCHING = {
 class Peer:
     """Another trainer, with its settings."""
 
-    library: str  # LIBRARY_steps.py runs it.
+    library: str  # "trl" or "skyrl", which trl_steps.py or skyrl_steps.py runs.
     settings: dict[str, Any] = field(default_factory=dict)  # For TRL's GRPOConfig.
-    variables: tuple[str, ...] = _KEEP_MEMORY
+    env_vars: tuple[str, ...] = _KEEP_MEMORY
     micro_batch_divisor: int = 1
 
     def install(self) -> Path:
@@ -51,7 +51,7 @@ class Peer:
         with tempfile.TemporaryDirectory() as scratch:
             folder, script = Path(scratch), ROOT / "tools/benchmarks" / f"{self.library}_steps.py"
             (folder / "work.json").write_text(json.dumps(work))
-            measure(["env", *self.variables, self.install(), script, folder / "work.json"], folder / "log")
+            measure(["env", *self.env_vars, self.install(), script, folder / "work.json"], folder / "log")
             return MetricsFile(folder / "peer.jsonl").read()[WARM_UP_STEPS:]
 
 
@@ -59,7 +59,7 @@ COMPILED_TRL, SKYRL = Peer("trl", {"torch_compile": True}), Peer("skyrl")
 # Each workload's candidates. SkyRL's JAX back end trains only adapters.
 PEERS = {
     "short": {
-        "TRL, with glibc's default allocator": Peer("trl", variables=()),
+        "TRL, with glibc's default allocator": Peer("trl", env_vars=()),
         "TRL": Peer("trl"),
         "TRL, with half the micro-batch": Peer("trl", micro_batch_divisor=2),
         "TRL, with a static cache": Peer("trl", {"cache_implementation": "static"}),
@@ -71,7 +71,7 @@ PEERS = {
 
 
 def fastest_peer(workload: str) -> Peer:
-    """Return the peer that won `measure_all`'s comparison for this kind of workload."""
+    """Return the peer to compare megarl with. docs/performance.md gives the reasons for the choice."""
     return SKYRL if workload == "lora" else COMPILED_TRL
 
 

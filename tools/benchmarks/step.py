@@ -62,14 +62,16 @@ def measure_all(steps: int) -> Iterator[str]:
 
 
 def measure_workload(name: str, steps: int) -> Iterator[str]:
+    """Yield the results of one workload, on which the peer trains first."""
     peer = fastest_peer(name)
     peer_steps = peer.run(WORKLOADS[name], steps)
-    peer_rate = sustained_flops()  # On a shared machine, it shows whether both sides had the same processor to use.
+    peer_rate = sustained_flops()  # Shows whether a shared machine's load changed between the two sides.
     with tempfile.TemporaryDirectory() as scratch:
         own_steps, startup = run_megarl(make_workload(WORKLOADS[name], WARM_UP_STEPS + steps), Path(scratch))
     own_steps = own_steps[WARM_UP_STEPS:]
-    yield f"{name}: {format_speedup(*([step['time/step'] for step in side] for side in (peer_steps, own_steps)))}"
-    yield f"  {peer.library}: {format_steps(peer_steps)}; then {peer_rate / 1e9:.0f} GFLOP/s"
+    peer_seconds, own_seconds = ([step["time/step"] for step in side] for side in (peer_steps, own_steps))
+    yield f"{name}: {format_speedup(peer_seconds, own_seconds)}"
+    yield f"  {peer.library}: {format_steps(peer_steps)}; matmuls afterwards {peer_rate / 1e9:.0f} GFLOP/s"
     yield f"  megarl: {format_steps(own_steps)}"
     rate = sustained_flops()
     over_ideal = [step["time/update"] * rate / step["train/flops"] for step in own_steps]

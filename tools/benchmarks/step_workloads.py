@@ -6,7 +6,7 @@ from typing import Any
 from megarl.checkpoint.model_folder import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP_STEPS = 1  # It is not timed on any side, since it compiles and grows the heap.
+WARM_UP_STEPS = 1  # Untimed on every side, since a first step compiles and grows the heap.
 # micro_batch is the number of rows in each of a peer's backward passes, which comes to 1,100 to 1,700 tokens.
 WORKLOADS = {
     "short": {"prompts": 8, "prompt_tokens": 64, "new_tokens": 32, "micro_batch": 16},

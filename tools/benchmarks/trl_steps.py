@@ -39,6 +39,7 @@ class StepTimer(TrainerCallback):
 def main(work_file: Path) -> None:
     """Train on the workload in `work_file`, and write each step's metrics to peer.jsonl beside it."""
     work = json.loads(work_file.read_text())
+    settings = {"generation_kwargs": {"min_new_tokens": work["new_tokens"]}} | work["settings"]
     config = GRPOConfig(
         output_dir=str(work_file.parent / "trl"),
         use_cpu=True,
@@ -58,7 +59,7 @@ def main(work_file: Path) -> None:
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
-        **{"generation_kwargs": {"min_new_tokens": work["new_tokens"]}} | work["settings"],
+        **settings,
     )
     model = AutoModelForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(work["model"], padding_side="left")
