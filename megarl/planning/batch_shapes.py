@@ -9,6 +9,7 @@ from megarl.config.schema import Config
 from megarl.config.tasks import task_configs
 from megarl.envs.registry import environment_spec
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.self_attention import KEY_COPIES_PER_QUERY
 from megarl.models.layout import Layout
 
 
@@ -45,9 +46,9 @@ def longest_row(config: Config, model: Architecture) -> int:
 
 
 def fullest_batches(config: Config, layout: Layout, row: int) -> list[BatchShape]:
-    """Return three worst cases of each task, for rows of up to `row` tokens.
+    """Return four worst cases of each task, for rows of up to `row` tokens.
 
-    They have the longest rows, the most trained tokens, and the most gathered keys.
+    They have the longest rows, the most trained tokens, the most query runs, and the most keys in one kernel call.
     """
     return [shape for task in task_configs(config) for shape in _fullest_of_task(task, layout, row)]
 
@@ -62,10 +63,14 @@ def _fullest_of_task(config: Config, layout: Layout, row: int) -> list[BatchShap
     response = min(turns * rollout.max_new_tokens, row - 1)
     prompt = max(min(config.data.max_prompt_tokens or row, row - 2, budget - samples), 1)
     longest_padded = math.ceil((row - 1) / multiple) * multiple
+    # The longest prompt that FlashAttention still gets a copy of for each row, and the response that allows it.
+    unshared = min(response - 1, prompt // KEY_COPIES_PER_QUERY, (row - 1) // (KEY_COPIES_PER_QUERY + 1))
+    copied_prompt = max(KEY_COPIES_PER_QUERY * unshared, 1)
     return [
         _fill_batch(max(budget, longest_padded), GroupShape(row - response, response, samples), layout.cp),
         _fill_batch(budget, GroupShape(1, response, 1), layout.cp),
         _fill_batch(budget, GroupShape(prompt, min(response, 2), samples), layout.cp),
+        _fill_batch(budget, GroupShape(copied_prompt, unshared + 1, samples), layout.cp),
     ]
 
 

@@ -118,7 +118,8 @@ class _AttentionMemory:
         self._gathers_projection = work.layout.tp > attention.kv_heads
         self._gates = self._queries * attention.output_gate
         self._whole_projection = (self._queries + self._gates) * work.layout.tp + 2 * self._keys * attention.kv_heads
-        self._keys_in_call = min(work.gathered_keys, work.tokens * (work.layout.cp + KEY_COPIES_PER_QUERY))
+        # A call has either shared prefixes, from any CP rank, or the runs' own keys with their copied prefixes.
+        self._keys_in_call = min(work.gathered_keys, work.tokens * max(work.layout.cp, 1 + KEY_COPIES_PER_QUERY))
         self._has_several_calls = work.gathered_keys > work.tokens
 
     def saved(self) -> float:
