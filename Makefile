@@ -42,7 +42,7 @@ test-te: install-te
 gpu-wheels:
 	tools/gather_wheels.sh
 
-benchmark: install
+benchmark: install-sglang
 	$(BIN)/python tools/benchmark.py
 
 docs: install
