@@ -1,4 +1,5 @@
 # RISE on the quickstart's sums, with GRPO, since a new critic needs many more steps. Zero-RL: rise.critique=false
+# It does not learn to verify. Its successor, rise_checks_cpu, does.
 extends: quickstart.yaml
 algorithm: {name: rise, advantage: group}
 rise:

@@ -90,10 +90,11 @@ def train(experiment: Experiment, arm: str, seed: int) -> RunFolder:
 
 def test_scores(experiment: Experiment, run: RunFolder) -> dict[str, float]:
     """Score a finished run's model on the test problems, unless that is done."""
-    if not any(run.path.glob("eval/*/results.json")):
+    folder = run.path / "test"  # Not the run's own, which may hold evaluations on other problems.
+    if not any(folder.glob("eval/*/results.json")):
         settings = f"data.eval={experiment.test_data}", f"eval.samples={TEST_SAMPLES}"
-        megarl("eval", experiment.recipe, *settings, f"model.path={run.hf}", f"run.dir={run.path}")
-    (benchmark,) = json.loads(max(run.path.glob("eval/*/results.json")).read_text())["benchmarks"].values()
+        megarl("eval", experiment.recipe, *settings, f"model.path={run.hf}", f"run.dir={folder}")
+    (benchmark,) = json.loads(max(folder.glob("eval/*/results.json")).read_text())["benchmarks"].values()
     return {name: score["value"] for name, score in benchmark["scores"].items()}
 
 

@@ -76,7 +76,8 @@ def shrink(name, tiny):
 
 
 @pytest.mark.parametrize(
-    "name", [*PUBLISHED, *FP8, "grpo_qwen3_30b_a3b", "grpo_qwen3_235b_a22b_async", "acpo_cpu", "rise_cpu"]
+    "name",
+    [*PUBLISHED, *FP8, "grpo_qwen3_30b_a3b", "grpo_qwen3_235b_a22b_async", "acpo_cpu", "rise_cpu", "rise_checks_cpu"],
 )
 def test_each_recipe_trains_a_tiny_model_on_saved_rollouts(name, tiny, tmp_path):
     rows = [row | {"logprobs": [-5.5] * len(row["output_ids"])} for row in STEPS[0]]
