@@ -11,6 +11,7 @@ from typing import Any
 from megarl.core.records import Metrics
 from megarl.tracking.metrics import MetricsFile
 from tools.benchmarks.figures import format_range
+from tools.benchmarks.matmul_rate import sustained_flops
 from tools.benchmarks.measure import ROOT, measure
 from tools.benchmarks.step_workloads import WARM_UP_STEPS, WORKLOADS, make_workload
 
@@ -32,7 +33,7 @@ class Peer:
     """Another trainer, with its settings."""
 
     library: str  # "trl" or "skyrl", which trl_steps.py or skyrl_steps.py runs.
-    settings: dict[str, Any] = field(default_factory=dict)  # For TRL's GRPOConfig.
+    settings: dict[str, Any] = field(default_factory=dict)  # For TRL's GRPOConfig, or SkyRL's JaxBackendConfig.
     env_vars: tuple[str, ...] = _KEEP_MEMORY
     micro_batch_divisor: int = 1
 
@@ -56,17 +57,23 @@ class Peer:
 
 
 COMPILED_TRL, SKYRL = Peer("trl", {"torch_compile": True}), Peer("skyrl")
+_TRL_CANDIDATES = {
+    "TRL": Peer("trl"),
+    "TRL, with half the micro-batch": Peer("trl", micro_batch_divisor=2),
+    "TRL, with a static cache": Peer("trl", {"cache_implementation": "static"}),
+    "TRL, with continuous batching": Peer("trl", _CONTINUOUS_BATCHING),
+    "TRL, with torch.compile": COMPILED_TRL,
+}
 # Each workload's candidates. SkyRL's JAX back end trains only adapters.
 PEERS = {
-    "short": {
-        "TRL, with glibc's default allocator": Peer("trl", env_vars=()),
-        "TRL": Peer("trl"),
-        "TRL, with half the micro-batch": Peer("trl", micro_batch_divisor=2),
-        "TRL, with a static cache": Peer("trl", {"cache_implementation": "static"}),
-        "TRL, with continuous batching": Peer("trl", _CONTINUOUS_BATCHING),
+    "short": {"TRL, with glibc's default allocator": Peer("trl", env_vars=())} | _TRL_CANDIDATES,
+    "long": _TRL_CANDIDATES,
+    "unshared": _TRL_CANDIDATES,
+    "lora": {
         "TRL, with torch.compile": COMPILED_TRL,
+        "SkyRL": SKYRL,
+        "SkyRL, with the loss in one chunk": Peer("skyrl", {"loss_chunk_size": 0}),
     },
-    "lora": {"TRL, with torch.compile": COMPILED_TRL, "SkyRL": SKYRL},
 }
 
 
@@ -82,7 +89,9 @@ def format_steps(steps: list[Metrics]) -> str:
 
 
 def measure_all(steps: int) -> Iterator[str]:
-    """Yield each candidate's time on a quarter of its workload."""
+    """Yield each candidate's time on a quarter of its workload's prompts, or on one."""
     for workload, peers in PEERS.items():
+        shape = WORKLOADS[workload] | {"prompts": max(WORKLOADS[workload]["prompts"] // 4, 1)}
         for name, peer in peers.items():
-            yield f"{workload}, {name}: {format_steps(peer.run(WORKLOADS[workload] | {'prompts': 2}, steps))}"
+            timed = format_steps(peer.run(shape, steps))
+            yield f"{workload}, {name}: {timed}; matmuls afterwards {sustained_flops() / 1e9:.0f} GFLOP/s"

@@ -78,7 +78,8 @@ def main(work_file: Path) -> None:
     """Train on the workload in `work_file`, and write each step's metrics to peer.jsonl beside it."""
     work = json.loads(work_file.read_text())
     rank, count = work["lora_rank"], work["prompts"]
-    config = JaxBackendConfig(max_lora_adapters=2, max_lora_rank=rank, train_micro_batch_size=work["micro_batch"])
+    settings = {"train_micro_batch_size": work["micro_batch"]} | work["settings"]
+    config = JaxBackendConfig(max_lora_adapters=2, max_lora_rank=rank, **settings)
     backend = JaxBackendImpl(in_float32(Path(work["model"]), work_file.parent / "model"), config, process_id=0)
     backend.create_model(POLICY, types.LoraConfig(rank=rank, alpha=32, seed=0))
     backend.models[POLICY].loaded_checkpoint_id = POLICY

@@ -1,18 +1,14 @@
 """Times a whole GRPO step in a peer and then in megarl, with the same prompts, lengths, threads and precision."""
 
 import json
-import os
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megarl.core.records import Metrics
-from megarl.platform.device import tune_cpu
 from tools.benchmarks.figures import format_range, format_speedup
+from tools.benchmarks.matmul_rate import sustained_flops
 from tools.benchmarks.measure import train
 from tools.benchmarks.peers import fastest_peer, format_steps
 from tools.benchmarks.step_workloads import WARM_UP_STEPS, WORKLOADS, make_workload
@@ -40,19 +36,6 @@ def run_megarl(work: dict[str, Any], folder: Path) -> tuple[list[Metrics], float
     expected = work["prompts"] * work["samples"], work["new_tokens"]
     assert all((step["train/rows"], step["rollout/length"]) == expected for step in steps)
     return steps, startup
-
-
-def sustained_flops(seconds: float = 5) -> float:
-    """Return the FLOP/s of one of the model's matmuls, with megarl's CPU settings.
-
-    It is timed over several seconds, since a shared machine can be 50% faster in a short burst.
-    """
-    tune_cpu(int(os.environ["OMP_NUM_THREADS"]))
-    left, right, count, started = torch.randn(2048, 576), torch.randn(1536, 576), 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < seconds:
-        torch.nn.functional.linear(left, right)
-        count += 1
-    return count * 2 * len(left) * right.numel() / elapsed
 
 
 def measure_all(steps: int) -> Iterator[str]:
