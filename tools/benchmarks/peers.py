@@ -56,7 +56,7 @@ class Peer:
             return MetricsFile(folder / "peer.jsonl").read()[WARM_UP_STEPS:]
 
 
-COMPILED_TRL, SKYRL = Peer("trl", {"torch_compile": True}), Peer("skyrl")
+COMPILED_TRL, SKYRL = Peer("trl", {"torch_compile": True}), Peer("skyrl", {"loss_chunk_size": 0})
 _TRL_CANDIDATES = {
     "TRL": Peer("trl"),
     "TRL, with half the micro-batch": Peer("trl", micro_batch_divisor=2),
@@ -71,8 +71,8 @@ PEERS = {
     "unshared": _TRL_CANDIDATES,
     "lora": {
         "TRL, with torch.compile": COMPILED_TRL,
-        "SkyRL": SKYRL,
-        "SkyRL, with the loss in one chunk": Peer("skyrl", {"loss_chunk_size": 0}),
+        "SkyRL": Peer("skyrl"),
+        "SkyRL, with the loss in one chunk": SKYRL,
     },
 }
 
