@@ -49,6 +49,7 @@ def prepare(model_files: list[str]) -> None:
 
 def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     """Patch SGLang's scheduler process, which holds the model, and then run it."""
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.layers.moe import fused_moe_native
@@ -67,6 +68,11 @@ def run_scheduler(*args: Any, **kwargs: Any) -> Any:
     register_attention_backend("torch_native")(_batched_attention)
     # Under expert parallelism another rank's expert has the id -1, which only the compiled kernels skip.
     fused_moe_native.moe_forward_native = _own_experts
+    # An attention rank gathers its logits into a stacked tensor, which NCCL accepts and gloo does not.
+    gather = parallel_state.all_gather_single
+    parallel_state.all_gather_single = lambda output, shard, **options: gather(
+        output.view(-1), shard.reshape(-1), **options
+    )
     # The routes for replay would go into memory that CUDA pins.
     ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
     if any(getattr(argument, "enable_lora", False) for argument in args):
