@@ -77,7 +77,8 @@ class Harness:
             parameter.mul_(1 + 0.2 * torch.randn_like(parameter))
 
     def push(self, rename=lambda name: name, version=1):
-        weights = list(self.model.named_parameters())
+        # Experts go one by one, as the trainer sends them. SGLang would skip transformers' stacked tensors.
+        weights = list(oracle.per_expert(dict(self.model.named_parameters())).items())
         self.call("begin_update")
         for bucket in (weights[:5], weights[5:]):
             specs = [TensorSpec(rename(name), tuple(tensor.shape), "float32") for name, tensor in bucket]
