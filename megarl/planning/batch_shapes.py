@@ -63,14 +63,14 @@ def _fullest_of_task(config: Config, layout: Layout, row: int) -> list[BatchShap
     response = min(turns * rollout.max_new_tokens, row - 1)
     prompt = max(min(config.data.max_prompt_tokens or row, row - 2, budget - samples), 1)
     longest_padded = math.ceil((row - 1) / multiple) * multiple
-    # The longest prompt that FlashAttention still gets a copy of for each row, and the response that allows it.
-    unshared = min(response - 1, prompt // KEY_COPIES_PER_QUERY, (row - 1) // (KEY_COPIES_PER_QUERY + 1))
-    copied_prompt = max(KEY_COPIES_PER_QUERY * unshared, 1)
+    # FlashAttention gets a copy of a prompt's keys for each row only if the row has enough queries of its own.
+    own_queries = min(response - 1, prompt // KEY_COPIES_PER_QUERY, (row - 1) // (KEY_COPIES_PER_QUERY + 1))
+    copied_prompt = max(KEY_COPIES_PER_QUERY * own_queries, 1)
     return [
         _fill_batch(max(budget, longest_padded), GroupShape(row - response, response, samples), layout.cp),
         _fill_batch(budget, GroupShape(1, response, 1), layout.cp),
         _fill_batch(budget, GroupShape(prompt, min(response, 2), samples), layout.cp),
-        _fill_batch(budget, GroupShape(copied_prompt, unshared + 1, samples), layout.cp),
+        _fill_batch(budget, GroupShape(copied_prompt, own_queries + 1, samples), layout.cp),
     ]
 
 
