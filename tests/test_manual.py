@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +70,23 @@ def test_the_training_commands_name_valid_keys_and_plug_ins(training_commands):
     assert training_commands.keys() == PROMISED_METRICS.keys()
     for config, *overrides in training_commands.values():
         assert all(load_plugin(*reference) for reference in plugin_references(load_config(config, overrides)))
+
+
+def test_no_example_resumes_the_run_of_a_different_example():
+    """It would find that run finished, and train nothing."""
+    scripts = "".join(block for page in PAGES for block in code_blocks(page, "sh")).replace("\\\n", "")
+    examples = {}
+    for command in re.findall(r"megarl train ([^&#\n]+)", scripts):
+        config, *arguments = shlex.split(command)
+        if "--dry-run" in arguments or config == "CONF" or "cluster.address" in command:
+            continue
+        name = Path(config).stem
+        folder = dict(argument.split("=", 1) for argument in arguments).get("run.dir", f"runs/{name}")
+        # More steps extend a run, and evaluation does not change what it trains.
+        settings = [argument for argument in arguments if not argument.startswith(("run.", "eval."))]
+        examples.setdefault(folder, set()).add((name, *settings))
+    assert "runs/quickstart" in examples
+    assert {folder: commands for folder, commands in examples.items() if len(commands) > 1} == {}
 
 
 def test_the_grading_commands_print_the_promised_rewards(tmp_path):
