@@ -15,7 +15,7 @@ from megarl.launch.devices import describe_machine
 from megarl.models.block_fp8 import FP32_SCALES
 from megarl.models.kernels import Kernels
 from megarl.planning.hardware import FP8_RECIPES
-from megarl.planning.layout import plan_layout
+from megarl.planning.layout import FP8_TOKEN_MULTIPLE, plan_layout
 from tests.support import oracle
 from tests.support.commands import megarl, write_live_config
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
@@ -164,11 +164,10 @@ def test_pushed_blocks_are_bit_for_bit_those_of_tes_reference_quantizer(exported
 
 
 def in_reference_fp8(stop):
-    from megarl.launch import preflight
-
     # The reference recipe's matmul ignores `out` and `accumulate`, unlike those of the four real recipes.
     with_kernels(TE | {"fp8_recipe": "custom", "fp8_format": "hybrid", "fused_accumulation": False}, stop)
-    preflight.plan_layout = lambda *arguments: plan_layout(*arguments[:4], "tensorwise")
+    # A CPU's config cannot name a recipe, so its micro-batches would not be padded for one.
+    FP8_TOKEN_MULTIPLE[None] = FP8_TOKEN_MULTIPLE["tensorwise"]
 
 
 def test_training_through_the_reference_fp8_recipe(tiny, tmp_path):
