@@ -43,12 +43,17 @@ def listings(page):
     return {(page.parent / link).resolve(): text for link, text in found if "examples/" in link or "families/" in link}
 
 
+def shell_code(pages):
+    """Return the pages' shell blocks, with continued lines joined."""
+    return "".join(block for page in pages for block in code_blocks(page, "sh")).replace("\\\n", "")
+
+
 @pytest.fixture
 def training_commands(monkeypatch):
     """The arguments of each `megarl train` in the guides, by its run.dir."""
     monkeypatch.chdir(ROOT)
-    scripts = "".join(block for page in GUIDES for block in code_blocks(page, "sh")).replace("\\\n", "")
-    commands = [shlex.split(line)[2:] for line in scripts.splitlines() if line.startswith("megarl train")]
+    lines = shell_code(GUIDES).splitlines()
+    commands = [shlex.split(line)[2:] for line in lines if line.startswith("megarl train")]
     return {load_config(config, overrides).run.dir: [config, *overrides] for config, *overrides in commands}
 
 
@@ -74,9 +79,8 @@ def test_the_training_commands_name_valid_keys_and_plug_ins(training_commands):
 
 def test_no_example_resumes_the_run_of_a_different_example():
     """It would find that run finished, and train nothing."""
-    scripts = "".join(block for page in PAGES for block in code_blocks(page, "sh")).replace("\\\n", "")
     examples = {}
-    for command in re.findall(r"megarl train ([^&#\n]+)", scripts):
+    for command in re.findall(r"megarl train ([^&#\n]+)", shell_code(PAGES)):
         config, *arguments = shlex.split(command)
         if "--dry-run" in arguments or config == "CONF" or "cluster.address" in command:
             continue

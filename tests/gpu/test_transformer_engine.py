@@ -14,8 +14,8 @@ from megarl.config.schema import ParallelConfig
 from megarl.launch.devices import describe_machine
 from megarl.models.block_fp8 import FP32_SCALES
 from megarl.models.kernels import Kernels
-from megarl.planning.hardware import FP8_RECIPES
-from megarl.planning.layout import FP8_TOKEN_MULTIPLE, plan_layout
+from megarl.planning.hardware import FP8_RECIPES, FP8_TOKEN_MULTIPLE
+from megarl.planning.layout import plan_layout
 from tests.support import oracle
 from tests.support.commands import megarl, write_live_config
 from tests.support.equality import STEPS, assert_matches_oracle, replay_config
@@ -166,7 +166,7 @@ def test_pushed_blocks_are_bit_for_bit_those_of_tes_reference_quantizer(exported
 def in_reference_fp8(stop):
     # The reference recipe's matmul ignores `out` and `accumulate`, unlike those of the four real recipes.
     with_kernels(TE | {"fp8_recipe": "custom", "fp8_format": "hybrid", "fused_accumulation": False}, stop)
-    # A CPU's config cannot name a recipe, so its micro-batches would not be padded for one.
+    # fp8.recipe must be None on a CPU, so give None the padding that FP8 matmuls need.
     FP8_TOKEN_MULTIPLE[None] = FP8_TOKEN_MULTIPLE["tensorwise"]
 
 
