@@ -110,12 +110,12 @@ def assert_within_the_plan(result):
 
 def test_the_command_rehearses_a_recipe_at_full_size_from_its_config_json(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN2))
-    done = command("grpo_qwen2_5_7b_fp8", f"model.path={tmp_path}", "--gpus", "8", "--json")
+    done = command("grpo_qwen2_5_7b_fp8", f"model.path={tmp_path}", "train.max_tokens=auto", "--gpus", "8", "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert all(type(result[key]) is int for key in ("peak_bytes", "planned_bytes", "host_syncs", "collectives"))
     assert_within_the_plan(result)
-    config = load_any_config(ROOT / "conf/grpo_qwen2_5_7b_fp8.yaml", [])
+    config = load_any_config(ROOT / "conf/grpo_qwen2_5_7b_fp8.yaml", ["train.max_tokens=auto"])
     assert result["planned_bytes"] == plan(config, read_architecture(QWEN2, ""), "H100", 8)["trainer_bytes"]
     assert any("without fp8.recipe=blockwise" in note for note in result["notes"])
     assert result["collectives"] > 4 * QWEN2["num_hidden_layers"]

@@ -47,6 +47,7 @@ def rehearse(
     phases = [phase for rank_phases in ranks.values() for phase in rank_phases]
     updates = [phase for phase in phases if phase.name == "update"]
     row, placement = longest_row(config, model), job.placement
+    config = with_max_tokens(config, job.token_budget.most)
     return {
         "peak_bytes": max(phase.peak_bytes for phase in phases),
         "planned_bytes": peak_trainer_bytes(config, model, job.layout, row, placement),
