@@ -9,7 +9,7 @@ import torch
 from megarl.core.errors import RunError
 from megarl.core.records import Event, Notice
 from megarl.core.system.stop import StopRequest
-from megarl.launch.rank_failures import MEMORY_ADVICE, name_rank
+from megarl.launch.rank_failures import GPU_MEMORY_ADVICE, host_memory_advice, name_rank
 from megarl.planning.fp8 import choose_block_scales, grid_mismatch
 from megarl.planning.job import Job
 from megarl.platform.device import activate, tune_cpu
@@ -58,7 +58,8 @@ def run_rank(
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             rank = name_rank(job, torch.distributed.get_rank())
-            raise RunError(f"{rank} ran out of memory. {MEMORY_ADVICE}\n{error}") from error
+            advice = GPU_MEMORY_ADVICE if isinstance(error, torch.OutOfMemoryError) else host_memory_advice(job)
+            raise RunError(f"{rank} ran out of memory. {advice}\n{error}") from error
         raise
 
 

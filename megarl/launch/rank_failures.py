@@ -11,7 +11,7 @@ from megarl.core.tracebacks import short_traceback
 from megarl.planning.job import Job
 from megarl.tracking.logs import tail
 
-MEMORY_ADVICE = (
+GPU_MEMORY_ADVICE = (
     "Lower train.max_tokens or train.head_chunk, set train.recompute=full or train.offload_optimizer=true, or raise "
     "parallel.tp, pp or cp. `megarl plan` shows what fits on a GPU."
 )
@@ -25,6 +25,16 @@ class LostContact(RunError):
 def name_rank(job: Job, rank: int) -> str:
     """Return how messages refer to a rank, such as "Rank 3 on 10.0.0.2"."""
     return f"Rank {rank} on {job.machines[job.placement.ranks[rank].node].address}"
+
+
+def host_memory_advice(job: Job) -> str:
+    """Return the settings that lower a run's use of host memory."""
+    if job.on_gpu:
+        return (
+            "Set checkpoint.background, checkpoint.rollback, train.offload_optimizer and train.offload_reference to "
+            "false, or use more nodes. `megarl plan` shows the host memory that each takes."
+        )
+    return "Lower train.max_tokens or train.head_chunk, set train.recompute=full, or run less else on the machine."
 
 
 @contextmanager
@@ -53,10 +63,14 @@ def explain_failure(job: Job, runs: list[Any]) -> MegarlError | None:
                 ray.get(run)
         except ray.exceptions.RayTaskError as error:
             errors.append(error.cause if isinstance(error.cause, MegarlError) else RunError(str(error)))
+        except ray.exceptions.OutOfMemoryError:
+            cause_of_death = "Ray killed it because the machine ran out of host memory"
+            return ProcessDied(f"{name_rank(job, rank)} died: {cause_of_death}. {host_memory_advice(job)}")
         except ray.exceptions.RayError:
             log = job.folder.log(f"rank-{rank}")
             end = f"\nThe end of {log}:\n{tail(log)}" if log.exists() else ""
-            return ProcessDied(f"{name_rank(job, rank)} died. If the system ran out of memory: {MEMORY_ADVICE}{end}")
+            advice = f"If the machine ran out of host memory: {host_memory_advice(job)}"
+            return ProcessDied(f"{name_rank(job, rank)} died. {advice}{end}")
     if cause := next((error for error in errors if not isinstance(error, LostContact)), None):
         return cause
     if errors and (stuck := [rank for rank, run in enumerate(runs) if run not in ended]):

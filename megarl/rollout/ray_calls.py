@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import ray
 from ray.actor import ActorProxy
-from ray.exceptions import ObjectLostError, RayActorError, RayError, RaySystemError, RayTaskError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RaySystemError, RayTaskError
 
 from megarl.core.errors import MegarlError, ProcessDied, RunError
 
@@ -53,6 +53,9 @@ def plain_errors() -> Iterator[None]:
             cause = cause.cause
         if isinstance(cause, MegarlError):
             raise cause from None
+        if isinstance(cause, OutOfMemoryError):
+            summary = str(cause).partition("\n")[0]
+            raise ProcessDied(f"A machine of the run ran out of host memory. Ray says:\n{summary}") from error
         if isinstance(cause, RayActorError | ObjectLostError):
             advice = "memory running out is the usual cause"
             raise ProcessDied(f"A process of the run died; {advice}. Ray says:\n{cause}") from error

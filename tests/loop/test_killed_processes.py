@@ -7,8 +7,10 @@ from statistics import median
 import psutil
 import pytest
 import torch
+from ray.exceptions import OutOfMemoryError
 
-from megarl.core.errors import RunError
+from megarl.core.errors import ProcessDied, RunError
+from megarl.rollout.ray_calls import plain_errors
 from tests.support.commands import NOISY_REWARD, Command, megarl, write_live_config
 from tests.support.equality import replay_config
 from tests.support.ranks import replay
@@ -109,8 +111,21 @@ def allocate_too_much(stop):
 
 
 def test_running_out_of_memory_names_the_settings(tiny, tmp_path):
-    with pytest.raises(RunError, match=r"Rank 0 .* ran out of memory\. Lower train\.max_tokens"):
+    with pytest.raises(RunError, match=r"Rank 0 .* ran out of memory\. Lower train\.max_tokens") as raised:
         replay(replay_config(tmp_path, tiny()), inject=allocate_too_much)
+    assert "offload_optimizer=true" not in str(raised.value), "offloading does not free host memory"
+
+
+@full
+def test_a_rank_that_ray_kills_for_memory_is_explained(tiny, tmp_path):
+    always_full = {"RAY_memory_usage_threshold": "0.001"}
+    output = megarl("train", write_live_config(tmp_path, tiny()), "run.steps=9999", environment=always_full, status=1)
+    assert " ran out of host memory. " in output and "Traceback" not in output
+
+
+def test_a_rollout_worker_that_ray_kills_for_memory_is_explained():
+    with pytest.raises(ProcessDied, match=r"ran out of host memory\. Ray says:\n22 GB used$"), plain_errors():
+        raise OutOfMemoryError("22 GB used\nA long list of processes")
 
 
 @full
