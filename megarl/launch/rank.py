@@ -58,8 +58,9 @@ def run_rank(
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             rank = name_rank(job, torch.distributed.get_rank())
-            advice = GPU_MEMORY_ADVICE if isinstance(error, torch.OutOfMemoryError) else host_memory_advice(job)
-            raise RunError(f"{rank} ran out of memory. {advice}\n{error}") from error
+            if isinstance(error, torch.OutOfMemoryError):
+                raise RunError(f"{rank} ran out of GPU memory. {GPU_MEMORY_ADVICE}\n{error}") from error
+            raise RunError(f"{rank} ran out of host memory. {host_memory_advice(job)}\n{error}") from error
         raise
 
 

@@ -29,12 +29,13 @@ def name_rank(job: Job, rank: int) -> str:
 
 def host_memory_advice(job: Job) -> str:
     """Return the settings that lower a run's use of host memory."""
-    if job.on_gpu:
-        return (
-            "Set checkpoint.background, checkpoint.rollback, train.offload_optimizer and train.offload_reference to "
-            "false, or use more nodes. `megarl plan` shows the host memory that each takes."
-        )
-    return "Lower train.max_tokens or train.head_chunk, set train.recompute=full, or run less else on the machine."
+    if not job.on_gpu:
+        more = "lower train.max_tokens or train.head_chunk, set train.recompute=full, or stop other programs"
+    elif job.placement.is_shared:  # Everything is offloaded for the servers' turn, whatever the settings say.
+        more = "set cluster.colocate=false, or add nodes"
+    else:
+        more = "turn off train.offload_optimizer, train.offload_reference and teacher.offload, or add nodes"
+    return f"Set checkpoint.background=false and checkpoint.rollback=false, {more}."
 
 
 @contextmanager

@@ -9,12 +9,17 @@ import pytest
 import torch
 from ray.exceptions import OutOfMemoryError
 
+from megarl.config.load import load_any_config
 from megarl.core.errors import ProcessDied, RunError
+from megarl.launch.rank_failures import host_memory_advice
+from megarl.models.families import read_architecture
 from megarl.rollout.ray_calls import plain_errors
-from tests.support.commands import NOISY_REWARD, Command, megarl, write_live_config
+from tests.support.commands import NOISY_REWARD, ROOT, Command, megarl, write_live_config
 from tests.support.equality import replay_config
 from tests.support.ranks import replay
 from tests.support.tiny import read_jsonl
+from tests.tools.test_rehearsal import QWEN2
+from tools.rehearsal.report import planned_job
 
 full = pytest.mark.full
 DYING_REWARD = NOISY_REWARD.replace("import zlib", "import os, zlib").replace(
@@ -111,16 +116,25 @@ def allocate_too_much(stop):
 
 
 def test_running_out_of_memory_names_the_settings(tiny, tmp_path):
-    with pytest.raises(RunError, match=r"Rank 0 .* ran out of memory\. Lower train\.max_tokens") as raised:
+    with pytest.raises(RunError, match=r"Rank 0 .* ran out of host memory\. .* lower train\.max_tokens") as raised:
         replay(replay_config(tmp_path, tiny()), inject=allocate_too_much)
     assert "offload_optimizer=true" not in str(raised.value), "offloading does not free host memory"
+
+
+@pytest.mark.parametrize(
+    ("colocate", "setting"), [("true", "cluster.colocate=false"), ("false", "turn off train.offload_optimizer")]
+)
+def test_advice_on_a_gpu_nodes_host_memory_names_what_fills_it(colocate, setting):
+    config = load_any_config(ROOT / "conf/grpo_qwen2_5_7b.yaml", [f"cluster.colocate={colocate}"])
+    assert setting in host_memory_advice(planned_job(config, read_architecture(QWEN2, ""), 8)[0])
 
 
 @full
 def test_a_rank_that_ray_kills_for_memory_is_explained(tiny, tmp_path):
     always_full = {"RAY_memory_usage_threshold": "0.001"}
     output = megarl("train", write_live_config(tmp_path, tiny()), "run.steps=9999", environment=always_full, status=1)
-    assert " ran out of host memory. " in output and "Traceback" not in output
+    assert "Rank 0 on 127.0.0.1 died: Ray killed it because the machine ran out of host memory. Set" in output
+    assert "Traceback" not in output
 
 
 def test_a_rollout_worker_that_ray_kills_for_memory_is_explained():
