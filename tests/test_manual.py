@@ -86,8 +86,8 @@ def test_no_example_resumes_the_run_of_a_different_example():
             continue
         name = Path(config).stem
         folder = dict(argument.split("=", 1) for argument in arguments).get("run.dir", f"runs/{name}")
-        # More steps extend a run, and evaluation does not change what it trains.
-        settings = [argument for argument in arguments if not argument.startswith(("run.", "eval."))]
+        # More steps extend a run.
+        settings = [argument for argument in arguments if not argument.startswith("run.")]
         examples.setdefault(folder, set()).add((name, *settings))
     assert "runs/quickstart" in examples
     assert {folder: commands for folder, commands in examples.items() if len(commands) > 1} == {}

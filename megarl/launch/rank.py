@@ -56,12 +56,14 @@ def run_rank(
         rollouts = open_source(job, coordinator, stop, ranks)
         run_training(job, device, rollouts, stop, report)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            rank = name_rank(job, torch.distributed.get_rank())
-            if isinstance(error, torch.OutOfMemoryError):
-                raise RunError(f"{rank} ran out of GPU memory. {GPU_MEMORY_ADVICE}\n{error}") from error
-            raise RunError(f"{rank} ran out of host memory. {host_memory_advice(job)}\n{error}") from error
-        raise
+        if isinstance(error, torch.OutOfMemoryError):
+            memory, advice = "GPU", GPU_MEMORY_ADVICE
+        elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            memory, advice = "host", host_memory_advice(job)
+        else:
+            raise
+        rank = name_rank(job, torch.distributed.get_rank())
+        raise RunError(f"{rank} ran out of {memory} memory. {advice}\n{error}") from error
 
 
 def join_ranks(on_gpu: bool, local_rank: int, timeout_minutes: float, **rendezvous: Any) -> None:
