@@ -82,7 +82,8 @@ def test_a_preemption_saves_requeues_and_finishes(script, runtime, cluster, tiny
     assert_resumed_with_every_step_once(job.finish(restarts=1), tmp_path)
 
 
-@pytest.mark.parametrize("script", [TORCHRUN, pytest.param(RAY, marks=full)])
+@full
+@pytest.mark.parametrize("script", [TORCHRUN, RAY])
 def test_a_dead_node_ends_the_job(script, cluster, tiny, tmp_path):
     job = start_and_stall(cluster, script, None, tiny(), tmp_path)
     cluster.kill_node("node2")

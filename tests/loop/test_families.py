@@ -53,7 +53,7 @@ def assert_sampler_and_trainer_agree(run, model, steps=3):
     return lines
 
 
-IN_EVERY_RUN = {("qwen3_5_moe", "sglang"), ("deepseek_v3", "sglang"), ("qwen3_5_moe", "local")}
+IN_EVERY_RUN = {("qwen3_5_moe", "sglang"), ("deepseek_v3", "local")}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,8 @@ def test_a_bfloat16_run_passes_the_check_of_its_push(family, engine, tiny, tmp_p
     assert [line["rollout/logprob_gap"] < 0.02 for line in read_jsonl(tmp_path / "run/metrics.jsonl")] == [True] * 3
 
 
-@pytest.mark.parametrize("rollout_format", ["parquet", pytest.param("jsonl", marks=full)])
+@full
+@pytest.mark.parametrize("rollout_format", ["parquet", "jsonl"])
 def test_saved_routes_replay_to_the_same_weights(rollout_format, tiny, tmp_path):
     arguments = ["train", *dialogue_config(tmp_path, tiny("glm4_moe_lite")), "train.routing_replay=true"]
     megarl(*arguments, f"run.rollout_format={rollout_format}")

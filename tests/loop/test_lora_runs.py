@@ -57,7 +57,8 @@ def test_sampler_and_trainer_agree_across_pushes(family, overrides, is_merged, t
     assert not (tmp_path / "run/.served").exists()
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("sglang", marks=full)])
+@full
+@pytest.mark.parametrize("engine", ["local", "sglang"])
 def test_a_megatron_base_is_served_and_its_checkpoint_is_evaluated(engine, tiny, tmp_path):
     conf = write_live_config(tmp_path, convert(tiny(), tmp_path / "base", "megatron"))
     held_out = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": p, "answer": 1} for p in ("a", "bb", "ccc")])
@@ -77,7 +78,7 @@ def test_a_megatron_base_is_served_and_its_checkpoint_is_evaluated(engine, tiny,
     assert texts != {prompt: greedy(tiny(), prompt) for prompt in texts}
 
 
-@pytest.mark.parametrize("kind", ["local", "sglang"])
+@pytest.mark.parametrize("kind", ["local", pytest.param("sglang", marks=full)])
 def test_no_request_reaches_the_base_model_and_a_response_goes_on_with_the_new_adapter(kind, tiny, tmp_path):
     base = tiny("qwen3", max_position_embeddings=1024)
     models = [write_peft_adapter(tmp_path / f"peft-{n}", base, r=4, seed=n) for n in (0, 1)]

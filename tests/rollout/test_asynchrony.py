@@ -53,7 +53,8 @@ def test_a_step_logs_its_speed_and_one_setting_writes_a_trace(tiny, tmp_path):
     assert "aten::mm" in {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("sglang", marks=full)])
+@full
+@pytest.mark.parametrize("engine", ["local", "sglang"])
 def test_the_bound_holds_and_each_prompt_trains_once_across_a_kill(engine, tiny, tmp_path):
     conf, run = write_live_config(tmp_path, tiny()), tmp_path / "run"
     arguments = ["train", conf, f"rollout.engine={engine}", "rollout.max_staleness=2", "rollout.max_new_tokens=40"]
